@@ -1,0 +1,1 @@
+"""Run PaddlePaddle and ONNX models on Graphcore IPUs, or on a simulator."""

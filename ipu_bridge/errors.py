@@ -1,0 +1,66 @@
+"""The errors that a user can cause. All derive from `Error`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_MOST_PROBLEMS_SHOWN = 200
+
+
+class Error(Exception):
+    """Something is wrong with a model, an argument or the device; the message says what."""
+
+
+class OptionError(Error, ValueError):
+    """An argument of `compile`, or a flag of the command, is not valid."""
+
+
+class FileError(Error):
+    """A file cannot be read or written, or does not hold what it should."""
+
+
+class InputError(Error, ValueError):
+    """A tensor does not match the model's signature, or cannot go to the device."""
+
+
+class DeviceError(Error, RuntimeError):
+    """The device is missing, or failed while loading or running a graph."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why one node cannot be compiled."""
+
+    node: str
+    op_type: str
+    cause: str
+    way_out: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.op_type} {self.node!r}: {self.cause}. {self.way_out}".rstrip()
+
+
+class CompileError(Error):
+    """The model cannot be compiled. `problems` has an entry for each node at fault."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        super().__init__(tuple(problems))
+        self.problems = tuple(dict.fromkeys(problems))
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return f"Cannot compile {self.problems[0]}"
+        lines = [f"  {problem}" for problem in self.problems[:_MOST_PROBLEMS_SHOWN]]
+        if hidden := len(self.problems) - len(lines):
+            lines.append(f"  and {hidden} more, listed in this error's `problems`")
+        return "\n".join([f"Cannot compile the model; {len(self.problems)} problems:", *lines])
+
+
+class Refusal(Error):
+    """One node cannot be compiled. Whoever knows which node turns this into a `Problem`."""
+
+    def __init__(self, cause: str, way_out: str = "") -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.way_out = way_out
