@@ -1,0 +1,100 @@
+"""Any framework's tensor to an `IArray`, and a NumPy result back, without copying.
+
+Neither Paddle nor PyTorch is imported here: whoever holds such a tensor has imported it already.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ipu_bridge._native import IArray, convert_dtype
+from ipu_bridge.errors import InputError
+
+__all__ = ["IArray", "from_numpy_like", "to_iarray"]
+
+
+def to_iarray(tensor: object) -> IArray:
+    """Wrap a NumPy, Paddle, PyTorch, DLPack or buffer tensor; a dense one is not copied."""
+    if type(tensor) is np.ndarray:
+        return IArray(tensor)
+    if isinstance(tensor, IArray):
+        return tensor
+    if _is_tensor_of("paddle", tensor):
+        return _from_paddle(tensor)
+    if _is_tensor_of("torch", tensor):
+        return _from_torch(tensor)
+    return IArray(tensor)
+
+
+def from_numpy_like(example: object) -> Callable[[npt.NDArray[Any]], Any]:
+    """The function that makes a fresh NumPy result the same kind of tensor as `example`.
+
+    The tensor shares the result's memory. For anything but Paddle and PyTorch it is the result.
+    """
+    if _is_tensor_of("paddle", example):
+        return _to_paddle
+    if _is_tensor_of("torch", example):
+        return _to_torch
+    return _unchanged
+
+
+def _is_tensor_of(framework: str, value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get(framework), "Tensor", ()))
+
+
+def _from_paddle(tensor: Any) -> IArray:
+    if not tensor.is_dense():
+        raise InputError("The paddle.Tensor is sparse or distributed; make it dense first")
+    if tensor.get_tensor().lod():
+        raise InputError(
+            "The paddle.Tensor has LoD (sequences of different lengths), but an IPU needs fixed "
+            "shapes; pad the sequences to one length"
+        )
+    return IArray(tensor.detach())
+
+
+def _from_torch(tensor: Any) -> IArray:
+    # A lazily negated or conjugated view's memory does not hold its values.
+    return IArray(tensor.detach().resolve_conj().resolve_neg())
+
+
+def _unchanged(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    return array
+
+
+def _to_paddle(array: npt.NDArray[Any]) -> Any:
+    array = _shareable(array)
+    # This also refuses uint16, which Paddle would silently read as bfloat16.
+    convert_dtype(array.dtype.name, "numpy", "paddle")
+    paddle = sys.modules["paddle"]
+    if _is_from_ml_dtypes(array):
+        return paddle.from_dlpack(_bits(array)).view(array.dtype.name)
+    return paddle.from_dlpack(array)
+
+
+def _to_torch(array: npt.NDArray[Any]) -> Any:
+    array = _shareable(array)
+    torch = sys.modules["torch"]
+    if _is_from_ml_dtypes(array):
+        return torch.from_numpy(_bits(array)).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
+
+
+def _shareable(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """Neither framework takes negative strides, and both would write to read-only memory."""
+    array = IArray(array).numpy()
+    return array if array.flags.writeable else array.copy()
+
+
+def _is_from_ml_dtypes(array: npt.NDArray[Any]) -> bool:
+    """NumPy cannot export such a type, so it crosses as integers of its width."""
+    return array.dtype.type.__module__ == "ml_dtypes"
+
+
+def _bits(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    return array.view(f"i{array.itemsize}")
