@@ -1,0 +1,113 @@
+"""Typed access to the values and nodes of a graph whose shapes are all static."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Dims = tuple[int, ...]
+
+BOOL = np.dtype("bool")
+I8, I16, I32, I64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+U8, U16, U32, U64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+F16, F32, F64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
+BF16 = np.dtype(ml_dtypes.bfloat16)
+
+HALF_MAX = 65504.0
+
+
+class Origin(NamedTuple):
+    """A node of the source model."""
+
+    name: str
+    op_type: str
+
+
+def dims(value: ir.Value) -> Dims:
+    return cast(Dims, cast(ir.Shape, value.shape).dims)
+
+
+def rank(value: ir.Value) -> int:
+    return len(dims(value))
+
+
+def dtype(value: ir.Value) -> DType:
+    return cast(ir.DataType, value.dtype).numpy()
+
+
+def onnx_code(element: DType) -> int:
+    return int(ir.DataType.from_numpy(element))
+
+
+def new_value(element: DType, shape: Sequence[int], name: str | None = None) -> ir.Value:
+    kind = ir.TensorType(ir.DataType.from_numpy(element))
+    return ir.Value(name=name, type=kind, shape=ir.Shape(shape, frozen=True))
+
+
+def retype(value: ir.Value, element: DType) -> None:
+    value.type = ir.TensorType(ir.DataType.from_numpy(element))
+
+
+def new_constant(data: Array, name: str | None = None) -> ir.Value:
+    """Constants belong to no graph until lowering ends, so an unused one simply vanishes."""
+    value = new_value(data.dtype, data.shape, name)
+    value.const_value = ir.Tensor(data)
+    return value
+
+
+def stored(value: ir.Value) -> Array | None:
+    """The contents of a constant or of a trainable weight. It may be a strided view."""
+    return None if value.const_value is None else value.const_value.numpy()
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    """The contents of a value that can never change, which a trainable weight can."""
+    if value is None or value.const_value is None or is_trainable(value):
+        return None
+    return value.const_value.numpy()
+
+
+def scalar(value: ir.Value | None) -> float | None:
+    """The number in a constant that has one element."""
+    data = constant(value)
+    return data.item() if data is not None and data.size == 1 else None
+
+
+def is_trainable(value: ir.Value) -> bool:
+    return "trainable" in value.meta
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs without the omitted ones."""
+    return [value for value in node.inputs if value is not None]
+
+
+def attributes(node: ir.Node) -> dict[str, Any]:
+    """A node's attributes without PopART's annotations, whose names start with `__`."""
+    return {name: a.value for name, a in node.attributes.items() if not name.startswith("__")}
+
+
+def origins(node: ir.Node) -> tuple[Origin, ...]:
+    """The source nodes that a lowered node came from, the most specific first."""
+    return node.meta.get("origins") or (Origin(node.name or "", node.op_type),)
+
+
+def add_origins(node: ir.Node, more: Sequence[Origin]) -> None:
+    node.meta["origins"] = tuple(dict.fromkeys([*node.meta.get("origins", ()), *more]))
+
+
+def source_names(value: ir.Value) -> list[str]:
+    """The source model's tensors that this value holds. Append to the list to add one."""
+    return value.meta.setdefault("source_names", [])
+
+
+def is_pinned(node: ir.Node) -> bool:
+    """Whether the node keeps its dtype in half precision; see `Builder.full_precision`."""
+    return "pinned" in node.meta

@@ -1,0 +1,111 @@
+"""How an operator rule is declared, and what it may ask of the lowering.
+
+A rule takes a `Context`, the node's inputs in order (None where omitted) and its attributes as
+keywords. It returns the node's results: one value, or a tuple of them. An attribute that the rule
+does not name is an error, so none is ever ignored.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.values import Array, constant
+from ipu_bridge.errors import Refusal
+
+# What a source value lowers to: a tensor, a sequence of them, or an absent optional.
+Item = ir.Value | list[ir.Value] | None
+
+MAX_NODES = 500_000  # of the source, once functions are inlined and loops unrolled
+
+
+class NeedsConstant(Refusal):
+    """An operand decides a shape, but is computed at run time."""
+
+    def __init__(self, value: ir.Value, what: str) -> None:
+        super().__init__(f"its {what} must be known when compiling, but is computed at run time")
+        self.value = value
+
+
+class Context(Builder, abc.ABC):
+    """A builder that also knows the source node being lowered."""
+
+    node: ir.Node
+    opset: int  # of the node's domain
+
+    def wants(self, output: int) -> bool:
+        """Whether anything reads this result of the source node."""
+        if output >= len(self.node.outputs):
+            return False
+        value = self.node.outputs[output]
+        return value.is_graph_output() or bool(value.uses())
+
+    def array(self, value: ir.Value, what: str) -> Array:
+        """The contents of an operand that must be constant; `what` names it in the error."""
+        data = constant(value)
+        if data is None:
+            raise NeedsConstant(value, what)
+        return data
+
+    def ints(self, value: ir.Value | Sequence[int], what: str) -> list[int]:
+        """Integers from a constant operand, or from the attribute that older opsets use."""
+        if not isinstance(value, ir.Value):
+            return list(value)
+        return [int(item) for item in self.array(value, what).ravel()]
+
+    def number(self, value: ir.Value | float, what: str) -> Any:
+        """Likewise, one number."""
+        return self.array(value, what).item() if isinstance(value, ir.Value) else value
+
+    @abc.abstractmethod
+    def call(self, body: ir.Graph, inputs: Sequence[Item]) -> list[Item]:
+        """Lower a subgraph of the node in place, and return its results."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    function: Callable[..., Any]
+    since: int
+
+    @functools.cached_property
+    def _keywords(self) -> frozenset[str]:
+        parameters = inspect.signature(self.function).parameters.values()
+        named = (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        return frozenset(p.name for p in parameters if p.kind in named)
+
+    def apply(self, g: Context, inputs: Sequence[Item], attrs: Mapping[str, Any]) -> list[Item]:
+        if unknown := sorted(attrs.keys() - self._keywords):
+            raise Refusal(f"the attribute {unknown[0]}={attrs[unknown[0]]!r} is not supported")
+        results = self.function(g, *inputs, **attrs)
+        return list(results) if isinstance(results, tuple) else [results]
+
+
+RULES: dict[tuple[str, str], list[Rule]] = {}  # by domain and operator, the newest first
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def rule(*op_types: str, since: int = 1, domain: str = "") -> Callable[[_Function], _Function]:
+    """Lower these operators from opset `since` on, until a rule with a later `since` takes over."""
+
+    def register(function: _Function) -> _Function:
+        for op_type in op_types:
+            versions = RULES.setdefault((domain, op_type), [])
+            if any(known.since == since for known in versions):
+                raise ValueError(f"{op_type} already has a rule since opset {since}")
+            versions.append(Rule(function, since))
+            versions.sort(key=lambda known: -known.since)
+        return function
+
+    return register
+
+
+def find_rule(domain: str, op_type: str, opset: int) -> Rule | None:
+    return next((r for r in RULES.get((domain, op_type), ()) if r.since <= opset), None)

@@ -1,0 +1,123 @@
+"""What ONNX itself knows about a source operator: its function body, result types and values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+from onnx import defs, helper, numpy_helper
+
+from ipu_bridge.dialect.standard import quiet_session_options
+from ipu_bridge.dialect.values import Array, Dims, DType, constant, dims, dtype, onnx_code
+
+Inputs = Sequence[ir.Value | None]
+
+
+@functools.lru_cache(maxsize=1024)
+def schema(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
+    try:
+        return defs.get_schema(op_type, opset, domain)
+    except defs.SchemaError:
+        return None
+
+
+def has_function_body(definition: defs.OpSchema) -> bool:
+    return definition.has_function or definition.has_context_dependent_function  # type: ignore[attr-defined]
+
+
+def function_body(
+    definition: defs.OpSchema, opset: int, node: ir.Node, inputs: Inputs, attrs: Mapping[str, ir.Attr]
+) -> ir.Function | None:
+    """The operator written in simpler ones, with the schema's defaults as the function's."""
+
+    def closest(versions: Sequence[int]) -> int:
+        return max((v for v in versions if v <= opset), default=min(versions))
+
+    defaults = {
+        name: ir.serde.deserialize_attribute(attribute.default_value)
+        for name, attribute in definition.attributes.items()
+        if attribute.default_value.name
+    }
+    if versions := definition.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
+        probe = _probe(node, inputs, {**defaults, **attrs}).SerializeToString()
+        types = [(_type(v) if v else onnx.TypeProto()).SerializeToString() for v in inputs]
+        serialized = definition.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            closest(versions), probe, types
+        )
+    elif versions := definition.function_opset_versions:  # type: ignore[attr-defined]
+        serialized = definition.get_function_with_opset_version(closest(versions))  # type: ignore[attr-defined]
+    else:
+        return None
+    body = onnx.FunctionProto.FromString(serialized)
+    if not body.node:
+        return None
+    function = ir.serde.deserialize_function(body)
+    function.attributes.update(defaults)
+    return function
+
+
+def result_types(
+    definition: defs.OpSchema, node: ir.Node, inputs: Inputs, attrs: Mapping[str, ir.Attr]
+) -> list[tuple[DType, Dims] | None]:
+    """For each result its dtype and shape, where ONNX's inference finds a static one."""
+    probe = _probe(node, inputs, attrs)
+    types = {name: _type(v) for name, v in zip(probe.input, inputs, strict=True) if v}
+    small = {
+        name: numpy_helper.from_array(data)
+        for name, value in zip(probe.input, inputs, strict=True)
+        if (data := constant(value)) is not None and data.size <= 64
+    }
+    try:
+        found = onnx.shape_inference.infer_node_outputs(definition, probe, types, small)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        found = {}
+    infos = (helper.make_value_info(name, found.get(name, onnx.TypeProto())) for name in probe.output)
+    return [static_type(ir.serde.deserialize_value_info_proto(info, None)) for info in infos]
+
+
+def static_type(value: ir.Value) -> tuple[DType, Dims] | None:
+    if isinstance(value.type, ir.TensorType) and value.shape is not None and value.shape.is_static():
+        return dtype(value), dims(value)
+    return None
+
+
+def run_on_constants(
+    definition: defs.OpSchema, node: ir.Node, inputs: Inputs, attrs: Mapping[str, ir.Attr]
+) -> list[Array | None]:
+    probe = _probe(node, inputs, attrs)
+    constants = [
+        numpy_helper.from_array(data, name)
+        for name, value in zip(probe.input, inputs, strict=True)
+        if (data := constant(value)) is not None
+    ]
+    names = [name for name in probe.output if name]
+    outputs = [onnx.ValueInfoProto(name=name) for name in names]
+    graph = helper.make_graph([probe], "fold", [], outputs, constants)
+    opsets = [helper.make_opsetid(node.domain, definition.since_version)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    options = quiet_session_options(threads=1, optimize=False)
+    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    found = dict(zip(names, session.run(None, {}), strict=True))
+    return [np.asarray(found[name]) if name else None for name in probe.output]
+
+
+def _type(value: ir.Value) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(onnx_code(dtype(value)), dims(value))
+
+
+def _probe(node: ir.Node, inputs: Inputs, attrs: Mapping[str, ir.Attr]) -> onnx.NodeProto:
+    """A free-standing copy of the node."""
+    probe = helper.make_node(
+        node.op_type,
+        [f"input{i}" if value else "" for i, value in enumerate(inputs)],
+        [f"output{i}" if value.name else "" for i, value in enumerate(node.outputs)],
+        domain=node.domain,
+    )
+    for name, attribute in attrs.items():
+        probe.attribute.append(ir.serde.serialize_attribute(attribute))
+        probe.attribute[-1].name = name
+    return probe

@@ -1,0 +1,232 @@
+"""The first pass: one walk over the source graph that writes it again in dialect operators.
+
+Input shapes are fixed before it starts, and the builder folds as it goes. So every node meets
+static shapes, shape arithmetic is already a constant, and control flow can be resolved in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import onnx_ir as ir
+from onnx import defs
+
+from ipu_bridge.dialect.values import BF16, F32, Array, Origin, constant, new_value, source_names
+from ipu_bridge.errors import CompileError, Problem, Refusal
+from ipu_bridge.lowering import rules, schemas, traversal
+from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, find_rule
+
+_MAX_DEPTH = 64  # of functions and subgraphs inside each other
+
+
+class _Abandoned(Exception):
+    """A subgraph has no results, for reasons that are already on record."""
+
+
+@dataclass(frozen=True)
+class _Scope:
+    opsets: Mapping[str, int]
+    arguments: Mapping[str, ir.Attr] = field(default_factory=dict)  # of the enclosing function
+    callers: tuple[Origin, ...] = ()
+    prefix: str = ""  # of the names of nodes inside a function
+    builtin: bool = False  # inside ONNX's own definition of an operator: not the user's nodes
+    depth: int = 0
+
+
+class Sweep(Context):
+    """Lowers source nodes into `graph`, going on after a failure so as to report them all."""
+
+    def __init__(self, source: ir.Model, graph: ir.Graph) -> None:
+        super().__init__(graph)
+        self._source = source
+        self._scope = _Scope(source.opset_imports)
+        self._items: dict[ir.Value, Item] = {}
+        self._unknown: set[ir.Value] = set()  # source values lost to a failure
+        self._stand_ins: set[ir.Value] = set()  # typed results of nodes that failed
+        self._problems: list[Problem] = []
+        self._failed: set[ir.Node] = set()
+        self._visits = 0
+        self.seen: set[Origin] = set()
+
+    def run(self, bound: Mapping[ir.Value, ir.Value], outputs: Sequence[ir.Value]) -> list[Item]:
+        """Lower what `outputs` need, given the values of the source's inputs."""
+        self._items.update(bound)
+        self.seen.update(map(self._origin, self._source.graph))
+        nodes = traversal.needed_nodes(self._source.graph, outputs)
+        for node in nodes:
+            known = len(self._problems)
+            self._visit(node)
+            if len(self._problems) > known:
+                self._failed.add(node)
+            if self._visits > MAX_NODES:
+                break
+        if self._problems:
+            way_out = traversal.cut_advice(nodes, self._failed, outputs, self._is_computed)
+            raise CompileError([replace(p, way_out=p.way_out or way_out) for p in self._problems])
+        return [self._lookup(value) for value in outputs]
+
+    def call(self, body: ir.Graph, inputs: Sequence[Item]) -> list[Item]:
+        return self._inline(body, inputs, replace(self._scope, callers=self.origins))
+
+    def _inline(self, body: ir.Graph, inputs: Sequence[Item], scope: _Scope) -> list[Item]:
+        if scope.depth >= _MAX_DEPTH:
+            raise Refusal(f"functions and subgraphs nest more than {_MAX_DEPTH} deep")
+        for index, parameter in enumerate(body.inputs):
+            self._items[parameter] = inputs[index] if index < len(inputs) else None
+        outer = (self._scope, self.node, self.opset, self.origins)
+        self._scope = replace(scope, depth=scope.depth + 1)
+        known = len(self._problems)
+        try:
+            for node in traversal.needed_nodes(body, body.outputs):
+                self._visit(node)
+                if self._visits > MAX_NODES:
+                    raise _Abandoned
+        finally:
+            self._scope, self.node, self.opset, self.origins = outer
+        if len(self._problems) > known or self._unknown.intersection(body.outputs):
+            raise _Abandoned
+        return [self._lookup(value) for value in body.outputs]
+
+    def _origin(self, node: ir.Node) -> Origin:
+        name = node.name or next((value.name for value in node.outputs if value.name), "")
+        return Origin(self._scope.prefix + name, node.op_type)
+
+    def _visit(self, node: ir.Node) -> None:
+        scope = self._scope
+        self.node, self.opset = node, scope.opsets.get(node.domain, 1)
+        self.origins = scope.callers if scope.builtin else (self._origin(node), *scope.callers)
+        self.seen.add(self.origins[0])
+        self._visits += 1
+        try:
+            if self._visits > MAX_NODES:
+                raise Refusal(f"the model passes {MAX_NODES:,} nodes here, loops unrolled")
+            self._bind(node, self._lower(node))
+        except _Abandoned:
+            self._stand_in(node)
+        except Refusal as refusal:
+            self._record(refusal)
+            self._stand_in(node)
+        except Exception as error:
+            # Rules assume a valid node. An invalid one fails there in any number of ways.
+            self._record(Refusal(f"it is malformed ({type(error).__name__}: {error})"))
+            self._stand_in(node)
+
+    def _lower(self, node: ir.Node) -> Sequence[Item]:
+        function = self._source.functions.get(node.op_identifier())
+        rule = find_rule(node.domain, node.op_type, self.opset)
+        definition = schemas.schema(node.domain, node.op_type, self.opset)
+        if not (function or definition or (rule and node.domain)):
+            raise Refusal(f"opset {self.opset} of {node.domain or 'ai.onnx'} has no such operator")
+        if self._unknown.intersection(node.inputs):
+            if not (function or rule or (definition and schemas.has_function_body(definition))):
+                raise rules.no_rule(node.op_type)
+            raise _Abandoned
+        inputs, attrs = self._inputs(node), self._attributes(node)
+        if function:
+            prefix = f"{self.origins[0].name}/"
+            return self._call_function(function, inputs, attrs, prefix=prefix)
+        if rule:
+            return rule.apply(self, inputs, {k: self._decoded(a) for k, a in attrs.items()})
+        return self._by_definition(cast(defs.OpSchema, definition), inputs, attrs)
+
+    def _by_definition(
+        self, definition: defs.OpSchema, inputs: Sequence[Any], attrs: Mapping[str, ir.Attr]
+    ) -> Sequence[Item]:
+        """Without a rule: ONNX's own function body, or else its value on constants."""
+        node = self.node
+        if any(isinstance(item, list) for item in inputs):
+            raise rules.no_rule(node.op_type)
+        if body := schemas.function_body(definition, self.opset, node, inputs, attrs):
+            return self._call_function(body, inputs, attrs, builtin=True)
+        if node.op_type in rules.RANDOM or any(v and constant(v) is None for v in inputs):
+            raise rules.no_rule(node.op_type)
+        for element, shape in filter(None, schemas.result_types(definition, node, inputs, attrs)):
+            self.reserve(shape, element)
+        results = schemas.run_on_constants(definition, node, inputs, attrs)
+        return [None if data is None else self.const(_widened(data)) for data in results]
+
+    def _call_function(
+        self,
+        function: ir.Function,
+        inputs: Sequence[Item],
+        attrs: Mapping[str, ir.Attr],
+        **scope: Any,
+    ) -> list[Item]:
+        defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
+        opsets = {**self._scope.opsets, **function.opset_imports}
+        inner = _Scope(opsets, {**defaults, **attrs}, self.origins, depth=self._scope.depth, **scope)
+        return self._inline(function.graph, inputs, inner)
+
+    def _inputs(self, node: ir.Node) -> list[Item]:
+        inputs = [None if value is None else self._lookup(value) for value in node.inputs]
+        while inputs and node.inputs[len(inputs) - 1] is None:
+            inputs.pop()
+        return inputs
+
+    def _lookup(self, value: ir.Value) -> Item:
+        if value not in self._items:
+            if value.const_value is None:
+                raise Refusal(f"nothing produces its input {value.name!r}")
+            self._items[value] = self.const(_widened(value.const_value.numpy()), name=value.name)
+        return self._items[value]
+
+    def _attributes(self, node: ir.Node) -> dict[str, ir.Attr]:
+        found = {}
+        for name, attribute in node.attributes.items():
+            reference = attribute.ref_attr_name
+            given = attribute if reference is None else self._scope.arguments.get(reference)
+            if given is not None and not name.startswith("__"):
+                found[name] = given
+        return found
+
+    def _decoded(self, attribute: ir.Attr) -> Any:
+        if attribute.type == ir.AttributeType.TENSOR:
+            return _widened(attribute.as_tensor().numpy())
+        return list(attribute.value) if isinstance(attribute.value, tuple) else attribute.value
+
+    def _bind(self, node: ir.Node, results: Sequence[Item]) -> None:
+        if any(map(self.wants, range(len(results), len(node.outputs)))):
+            raise Refusal(f"only its first {len(results)} result(s) can be computed")
+        for value, item in zip(node.outputs, results, strict=False):
+            self._items[value] = item
+            self._unknown.discard(value)
+            if isinstance(item, ir.Value) and value.name and not self._scope.depth:
+                source_names(item).append(value.name)
+
+    def _is_computed(self, value: ir.Value) -> bool:
+        item = self._items.get(value)
+        return isinstance(item, ir.Value) and item.producer() is not None
+
+    def _record(self, refusal: Refusal) -> None:
+        way_out = refusal.way_out
+        if isinstance(refusal, NeedsConstant):
+            leaves = traversal.run_time_leaves(refusal.value)
+            if leaves & self._stand_ins:
+                return
+            names = sorted(value.name or "" for value in leaves)
+            way_out = f"Give the values of the inputs {names} with constant_inputs=."
+        self._problems.append(Problem(*self.origins[0], refusal.cause, way_out))
+
+    def _stand_in(self, node: ir.Node) -> None:
+        """Give a failed node's results their types, so that the nodes after it are checked too."""
+        types = [schemas.static_type(value) for value in node.outputs]
+        definition = schemas.schema(node.domain, node.op_type, self.opset)
+        inputs: list[Any] = [self._items.get(value) if value else None for value in node.inputs]
+        typed = all(isinstance(i, ir.Value) for i, v in zip(inputs, node.inputs, strict=True) if v)
+        if definition and typed and not traversal.subgraphs(node):
+            found = schemas.result_types(definition, node, inputs, self._attributes(node))
+            types = [inferred or declared for inferred, declared in zip(found, types, strict=True)]
+        for value, kind in zip(node.outputs, types, strict=True):
+            if kind is None:
+                self._unknown.add(value)
+                self._items.pop(value, None)
+            else:
+                self._items[value] = stand_in = new_value(*kind)
+                self._stand_ins.add(stand_in)
+
+
+def _widened(data: Array) -> Array:
+    """The device has no bfloat16, and float32 holds each of its values."""
+    return data.astype(F32) if data.dtype == BF16 else data
