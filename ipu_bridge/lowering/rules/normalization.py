@@ -1,0 +1,229 @@
+"""Operators that rescale a tensor by statistics, stored or its own.
+
+Squares and variances leave half precision's range long before the data does. So statistics are
+either taken inside PopART's GroupNormalization, which accumulates in float32, or pinned.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ipu_bridge.dialect.builder import Builder, wrap_axis
+from ipu_bridge.dialect.values import F32, F64, DType, constant, dims, dtype, rank
+from ipu_bridge.errors import Refusal
+from ipu_bridge.lowering.norms import layer_norm, standardize_groups
+from ipu_bridge.lowering.registry import Context, rule
+
+Results = tuple[ir.Value, ...]
+
+
+def _widened(g: Builder, x: ir.Value) -> ir.Value:
+    return x if dtype(x) == F64 else g.cast(x, F32)
+
+
+def _stash_dtype(stash_type: int) -> DType:
+    if stash_type == ir.DataType.BFLOAT16:
+        return F32
+    return ir.DataType(stash_type).numpy()
+
+
+def _trailing_axes(x: ir.Value, axis: int) -> range:
+    return range(wrap_axis(axis, rank(x)), rank(x))
+
+
+def _mean(g: Builder, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+    return g.reduce("ReduceMean", x, axes, keepdims=True)
+
+
+def _moments(g: Builder, x: ir.Value, axes: Sequence[int]) -> Results:
+    """The mean, the deviations from it, and their mean square."""
+    mean = _mean(g, x, axes)
+    centred = g.sub(x, mean)
+    return mean, centred, _mean(g, g.mul(centred, centred), axes)
+
+
+def _from_channel_axis(g: Builder, parameter: ir.Value, x: ir.Value) -> ir.Value:
+    """Align a parameter's first axis with axis 1 of `x`."""
+    return g.reshape(parameter, [*dims(parameter), *[1] * (rank(x) - 1 - rank(parameter))])
+
+
+@rule("BatchNormalization")
+def batch_normalization(
+    g: Context,
+    x: ir.Value,
+    scale: ir.Value,
+    bias: ir.Value,
+    mean: ir.Value,
+    variance: ir.Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> ir.Value | Results:
+    """A product and a sum, which later fold into the convolution before them."""
+    parameters = (scale, bias, mean, variance)
+    expected = (dims(x)[1:2] if spatial else dims(x)[1:]) or (1,)
+    if any(dims(value) != expected for value in parameters):
+        found = [dims(value) for value in parameters]
+        raise Refusal(f"its parameters have the shapes {found}, but {dims(x)} needs {expected}")
+    # Before opset 14, asking for the statistics is what selects training.
+    if training_mode or (g.opset < 14 and any(value.name for value in g.node.outputs[1:])):
+        return _batch_statistics(g, x, parameters, epsilon, momentum, spatial)
+    with g.full_precision():
+        scale, bias, mean, variance = (_from_channel_axis(g, value, x) for value in parameters)
+        wide = F32 if any(constant(value) is None for value in parameters) else F64
+        wide = F64 if dtype(x) == F64 else wide
+        deviation = g.op("Sqrt", g.add(g.cast(variance, wide), epsilon))
+        factor = g.div(g.cast(scale, wide), deviation)
+        shift = g.sub(g.cast(bias, wide), g.mul(g.cast(mean, wide), factor))
+    return g.add(g.mul(x, g.cast(factor, dtype(x))), g.cast(shift, dtype(x)))
+
+
+def _batch_statistics(
+    g: Context, x: ir.Value, parameters: Results, epsilon: float, momentum: float, spatial: int
+) -> Results:
+    scale, bias = (g.cast(_from_channel_axis(g, p, x), dtype(x)) for p in parameters[:2])
+    with g.full_precision():
+        axes = [0, *range(2, rank(x))] if spatial else [0]
+        mean, centred, variance = _moments(g, _widened(g, x), axes)
+        inverse = g.op("Reciprocal", g.op("Sqrt", g.add(variance, epsilon)))
+        normalized = g.mul(centred, inverse)
+        running = []
+        for old, new in zip(parameters[2:], (mean, variance), strict=True):
+            kept = g.mul(g.cast(old, dtype(new)), momentum)
+            blended = g.add(kept, g.mul(g.reshape(new, dims(old)), 1 - momentum))
+            running.append(g.cast(blended, dtype(old)))
+        saved = [g.cast(g.reshape(v, dims(running[0])), dtype(x)) for v in (mean, variance)]
+    return g.add(g.mul(g.cast(normalized, dtype(x)), scale), bias), *running, *saved
+
+
+@rule("LayerNormalization")
+def layer_normalization(
+    g: Context,
+    x: ir.Value,
+    scale: ir.Value,
+    bias: ir.Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> ir.Value | Results:
+    axes = _trailing_axes(x, axis)
+    y = layer_norm(g, x, axes[0], epsilon, scale, bias)
+    if not (g.wants(1) or g.wants(2)):
+        return y
+    # GroupNormalization's own statistics are not results that a graph may read.
+    with g.full_precision():
+        mean, _, variance = _moments(g, _widened(g, x), axes)
+        inverse = g.op("Reciprocal", g.op("Sqrt", g.add(variance, epsilon)))
+        return y, g.cast(mean, _stash_dtype(stash_type)), g.cast(inverse, _stash_dtype(stash_type))
+
+
+@rule("GroupNormalization", since=18)
+def group_normalization_18(
+    g: Context,
+    x: ir.Value,
+    scale: ir.Value,
+    bias: ir.Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+) -> ir.Value:
+    """The parameters have one value for each group, where later they have one for each channel."""
+    grouped = (num_groups, dims(x)[1] // num_groups)
+    scale, bias = (
+        g.reshape(g.expand(g.reshape(value, [num_groups, 1]), grouped), [-1])
+        for value in (scale, bias)
+    )
+    return standardize_groups(g, x, scale, bias, num_groups, epsilon)
+
+
+@rule("GroupNormalization", since=21)
+def group_normalization(
+    g: Context,
+    x: ir.Value,
+    scale: ir.Value,
+    bias: ir.Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,  # float32 is the most that the device has, and what it uses
+) -> ir.Value:
+    return standardize_groups(g, x, scale, bias, num_groups, epsilon)
+
+
+@rule("InstanceNormalization")
+def instance_normalization(
+    g: Context, x: ir.Value, scale: ir.Value, bias: ir.Value, *, epsilon: float = 1e-5
+) -> ir.Value:
+    return standardize_groups(g, x, scale, bias, dims(x)[1], epsilon)
+
+
+@rule("RMSNormalization")
+def rms_normalization(
+    g: Context,
+    x: ir.Value,
+    scale: ir.Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,  # as for GroupNormalization
+) -> ir.Value:
+    with g.full_precision():
+        wide = _widened(g, x)
+        power = _mean(g, g.mul(wide, wide), _trailing_axes(x, axis))
+        normalized = g.div(wide, g.op("Sqrt", g.add(power, epsilon)))
+    return g.mul(g.cast(normalized, dtype(scale)), scale)
+
+
+@rule("LpNormalization")
+def lp_normalization(g: Context, x: ir.Value, *, axis: int = -1, p: int = 2) -> ir.Value:
+    if p not in (1, 2):
+        raise Refusal(f"its p is {p}, but ONNX defines only 1 and 2")
+    with g.full_precision():
+        wide = _widened(g, x)
+        terms = g.op("Abs", wide) if p == 1 else g.mul(wide, wide)
+        norm = g.reduce("ReduceSum", terms, [axis], keepdims=True)
+        norm = norm if p == 1 else g.op("Sqrt", norm)
+        # A vector of zeros stays one.
+        normalized = g.div(wide, g.where(g.op("Equal", norm, 0), 1, norm))
+    return g.cast(normalized, dtype(x))
+
+
+@rule("MeanVarianceNormalization")
+def mean_variance_normalization(
+    g: Context, x: ir.Value, *, axes: Sequence[int] = (0, 2, 3)
+) -> ir.Value:
+    """ONNX's own body takes E[x^2] - E[x]^2, which cancels to noise for data far from zero."""
+    with g.full_precision():
+        _, centred, variance = _moments(g, _widened(g, x), axes or range(rank(x)))
+        normalized = g.div(centred, g.add(g.op("Sqrt", variance), 1e-9))
+    return g.cast(normalized, dtype(x))
+
+
+@rule("LRN")
+def local_response_normalization(
+    g: Context,
+    x: ir.Value,
+    *,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
+) -> ir.Value:
+    """The window over channels is a pooling, with the channels as an image's rows."""
+    if 0 in dims(x):
+        return x
+    batch, channels, *rest = dims(x)
+    with g.full_precision():
+        wide = _widened(g, x)
+        squares = g.reshape(g.mul(wide, wide), [batch, 1, channels, math.prod(rest)])
+        padded = g.op("Pad", squares, [0, 0, (size - 1) // 2, 0, 0, 0, size // 2, 0])
+        mean = g.op("AveragePool", padded, kernel_shape=[size, 1], strides=[1, 1], pads=[0] * 4)
+        base = g.add(g.mul(g.reshape(mean, dims(x)), alpha), bias)
+        normalized = g.mul(wide, g.op("Pow", base, -beta))
+    return g.cast(normalized, dtype(x))
