@@ -25,7 +25,12 @@ def constant_(
 ) -> ir.Value:
     if value is not None:
         return g.const(value, name=g.node.outputs[0].name if value.ndim > 1 else None)
-    for given, element in ((value_int, I64), (value_ints, I64), (value_float, F32), (value_floats, F32)):
+    for given, element in (
+        (value_int, I64),
+        (value_ints, I64),
+        (value_float, F32),
+        (value_floats, F32),
+    ):
         if given is not None:
             return g.const(given, element)
     raise Refusal("it has no value")
@@ -53,7 +58,9 @@ def constant_of_shape(g: Context, shape: ir.Value, *, value: Array | None = None
 
 
 @rule("Range")
-def range_(g: Context, start: ir.Value, limit: ir.Value, delta: ir.Value, *, stash_type: int = 1) -> ir.Value:
+def range_(
+    g: Context, start: ir.Value, limit: ir.Value, delta: ir.Value, *, stash_type: int = 1
+) -> ir.Value:
     first, last, step = g.number(start, "start"), g.number(limit, "limit"), g.number(delta, "delta")
     if step == 0:
         raise Refusal("its step is zero")

@@ -1,0 +1,205 @@
+"""Branches and loops, resolved while compiling.
+
+PopART's own Loop and Scan have no gradient and hide their bodies from the planner, so loops are
+unrolled. What depends on the data is computed both ways and chosen with Where.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ipu_bridge.dialect.values import BOOL, I64, constant, dims, dtype
+from ipu_bridge.errors import Refusal
+from ipu_bridge.lowering import schemas, traversal
+from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, rule
+from ipu_bridge.lowering.rules.layout import stack, unstack
+
+
+def tensors(items: Sequence[Item]) -> list[ir.Value]:
+    found = [item for item in items if isinstance(item, ir.Value)]
+    if len(found) < len(items):
+        raise Refusal("its body gives a sequence or an absent optional where a tensor is needed")
+    return found
+
+
+def _most_trips(body: ir.Graph) -> int:
+    return MAX_NODES // max(1, len(traversal.needed_nodes(body, body.outputs)))
+
+
+def need_unrollable(body: ir.Graph, trips: int) -> None:
+    if trips > _most_trips(body):
+        raise _too_long(f"{trips:,}")
+
+
+def _too_long(trips: str) -> Refusal:
+    return Refusal(
+        f"unrolling its {trips} trips would pass the limit of {MAX_NODES:,} nodes",
+        "Use fewer trips, or compile the body alone and loop on the host.",
+    )
+
+
+def _select(g: Context, condition: ir.Value, a: Item, b: Item) -> Item:
+    """`a` if the run-time condition holds, else `b`."""
+    if a is b:
+        return a
+    if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+        return tensors([_select(g, condition, *pair) for pair in zip(a, b, strict=True)])
+    if isinstance(a, ir.Value) and isinstance(b, ir.Value) and dims(a) == dims(b):
+        return g.where(condition, a, b)
+    choice = f"{_described(a)} and {_described(b)}"
+    raise NeedsConstant(condition, f"condition, which chooses between {choice},")
+
+
+def _described(item: Item) -> str:
+    if isinstance(item, list):
+        return f"a sequence of length {len(item)}"
+    return "no value" if item is None else f"the shape {dims(item)}"
+
+
+@rule("If")
+def if_(
+    g: Context, condition: ir.Value, *, then_branch: ir.Graph, else_branch: ir.Graph
+) -> tuple[Item, ...]:
+    condition = g.reshape(condition, [])
+    if (known := constant(condition)) is not None:
+        return tuple(g.call(then_branch if known else else_branch, []))
+    pairs = enumerate(zip(g.call(then_branch, []), g.call(else_branch, []), strict=True))
+    return tuple(_select(g, condition, *pair) if g.wants(i) else None for i, pair in pairs)
+
+
+@rule("Loop")
+def loop(
+    g: Context,
+    count: ir.Value | None = None,
+    condition: ir.Value | None = None,
+    *initial: Item,
+    body: ir.Graph,
+) -> tuple[Item, ...]:
+    """As in ONNX Runtime, the body's condition counts even if the node is given none."""
+    limit = None if count is None else int(g.number(count, "trip count"))
+    most, carried = _most_trips(body), len(initial)
+    endless = limit is None or limit > most
+    scanned = range(carried, len(body.outputs) - 1)
+    condition = condition or g.const(True, BOOL)
+    running = g.reshape(condition, [])  # whether every condition so far has held
+    state, results, rows = list(initial), list(initial), []
+    for trip in itertools.count() if limit is None else range(limit):
+        if (known := constant(condition)) is not None and not known.item():
+            break
+        masked = constant(running) is None
+        if masked and (endless or any(map(g.wants, scanned))):
+            raise NeedsConstant(running, "condition, which decides the number of trips,")
+        if trip == most or (trip == 1 and endless and not _can_stop(body)):
+            raise _too_long("unbounded" if limit is None else f"{limit:,}")
+        outputs = g.call(body, [_trip_number(g, body, trip), condition, *state])
+        (condition,), state = tensors(outputs[:1]), outputs[1 : 1 + carried]
+        rows.append(tensors(outputs[1 + carried :]))
+        if masked:
+            results = [_select(g, running, *pair) for pair in zip(state, results, strict=True)]
+            # A finished loop's state stands still. Counters run on, so that they still fold.
+            state = [s if _is_constant(s) else r for s, r in zip(state, results, strict=True)]
+            running = g.op("And", running, g.reshape(condition, []))
+        else:
+            results, running = state, g.reshape(condition, [])
+    stacks = [
+        _stacked(g, [row[i - carried] for row in rows], body.outputs[1 + i], 0)
+        if g.wants(i)
+        else None
+        for i in scanned
+    ]
+    return (*results, *stacks)
+
+
+def _is_constant(item: Item) -> bool:
+    return isinstance(item, ir.Value) and constant(item) is not None
+
+
+def _trip_number(g: Context, body: ir.Graph, trip: int) -> ir.Value:
+    """A scalar, unless the body declares a vector of one element."""
+    declared = body.inputs[0].shape
+    return g.const([trip] if declared is not None and len(declared) == 1 else trip, I64)
+
+
+def _can_stop(body: ir.Graph) -> bool:
+    """Whether a loop's condition depends on anything that changes from trip to trip."""
+    nodes = traversal.needed_nodes(body, body.outputs[:1])
+    read = {body.outputs[0], *(value for node in nodes for value in traversal.reads(node))}
+    return not read.isdisjoint([body.inputs[0], *body.inputs[2:]])
+
+
+def _stacked(g: Context, steps: Sequence[ir.Value], declared: ir.Value, axis: int) -> ir.Value:
+    if steps:
+        return stack(g, steps, axis)
+    kind = schemas.static_type(declared)
+    if kind is None:
+        raise Refusal(f"its body never runs, and does not declare the shape of {declared.name!r}")
+    element, shape = kind
+    return g.move_axis(g.full([0, *shape], 0, element), 0, axis)
+
+
+@rule("Scan", since=9)
+def scan(
+    g: Context,
+    *inputs: ir.Value,
+    body: ir.Graph,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] | None = None,
+    scan_input_directions: Sequence[int] | None = None,
+    scan_output_axes: Sequence[int] | None = None,
+    scan_output_directions: Sequence[int] | None = None,
+) -> tuple[ir.Value, ...]:
+    carried = len(inputs) - num_scan_inputs
+    state, declared = list(inputs[:carried]), body.outputs[carried:]
+    scanned = list(zip(inputs[carried:], scan_input_axes or [0] * num_scan_inputs, strict=True))
+    lengths = sorted({dims(x)[axis] for x, axis in scanned})
+    if len(lengths) > 1:
+        raise Refusal(f"it scans axes of different sizes, {lengths}")
+    need_unrollable(body, lengths[0])
+    columns = _directed([unstack(g, x, axis) for x, axis in scanned], scan_input_directions)
+    rows = []
+    for elements in zip(*columns, strict=True):
+        outputs = tensors(g.call(body, [*state, *elements]))
+        state = outputs[:carried]
+        rows.append(outputs[carried:])
+    columns = _directed(
+        [[row[i] for row in rows] for i in range(len(declared))], scan_output_directions
+    )
+    stacks = zip(columns, declared, scan_output_axes or [0] * len(declared), strict=True)
+    return (*state, *(_stacked(g, *each) for each in stacks))
+
+
+def _directed(columns: list[list[ir.Value]], flags: Sequence[int] | None) -> list[list[ir.Value]]:
+    pairs = zip(columns, flags or [0] * len(columns), strict=True)
+    return [column[::-1] if backwards else column for column, backwards in pairs]
+
+
+@rule("Scan", since=8)
+def scan_with_batch(
+    g: Context,
+    lengths: ir.Value | None,
+    *inputs: ir.Value,
+    body: ir.Graph,
+    num_scan_inputs: int,
+    directions: Sequence[int] | None = None,
+) -> tuple[ir.Value, ...]:
+    """Opset 8 scans each row of a batch by itself, and fills short rows' results with zeros."""
+    carried, (batch, steps) = len(inputs) - num_scan_inputs, dims(inputs[-1])[:2]
+    counts = g.ints(lengths or [steps] * batch, "sequence_lens")
+    if not all(0 <= count <= steps for count in counts):
+        raise Refusal(f"its sequence_lens {counts} do not fit {steps} steps")
+    need_unrollable(body, sum(counts))
+    rows = []
+    for count, *row in zip(counts, *(unstack(g, x, 0) for x in inputs), strict=True):
+        row[carried:] = [g.slice(x, {0: slice(count)}) for x in row[carried:]]
+        results = scan(
+            g, *row, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
+        )
+        filled = [
+            g.concat([y, g.full([steps - count, *dims(y)[1:]], 0, dtype(y))], 0)
+            for y in results[carried:]
+        ]
+        rows.append([*results[:carried], *filled])
+    return tuple(stack(g, column, 0) for column in zip(*rows, strict=True))
