@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.shapes import broadcast
-from ipu_bridge.dialect.values import dims, dtype, rank
+from ipu_bridge.dialect.values import Dims, dims, dtype
 
 
 def standardize_groups(
@@ -25,6 +25,14 @@ def is_per_feature(parameter: ir.Value, x: ir.Value, axis: int) -> bool:
     return broadcast(dims(parameter), row) == row
 
 
+def as_features(g: Builder, parameter: ir.Value, features: Dims) -> ir.Value:
+    """A per-feature parameter as the vector that GroupNormalization takes."""
+    size = math.prod(features)
+    if math.prod(dims(parameter)) != size:
+        parameter = g.expand(parameter, features)
+    return g.reshape(parameter, [size])
+
+
 def layer_norm(
     g: Builder,
     x: ir.Value,
@@ -39,13 +47,8 @@ def layer_norm(
         return scaled if bias is None else g.add(scaled, bias)
     if bias is not None and not is_per_feature(bias, x, axis):
         return g.add(layer_norm(g, x, axis, epsilon, scale), bias)
-    rows, features = math.prod(dims(x)[:axis]), dims(x)[axis:]
-
-    def flat(parameter: ir.Value | None, neutral: float) -> ir.Value:
-        value = g.const(neutral, dtype(x)) if parameter is None else parameter
-        shape = features if rank(value) <= len(features) else (1,) * axis + features
-        return g.reshape(g.expand(value, shape), [math.prod(features)])
-
-    matrix = g.reshape(x, [rows, math.prod(features)])
-    y = standardize_groups(g, matrix, flat(scale, 1), flat(bias, 0), 1, epsilon)
-    return g.reshape(y, dims(x))
+    features = dims(x)[axis:]
+    scale = as_features(g, g.const(1, dtype(x)) if scale is None else scale, features)
+    bias = as_features(g, g.const(0, dtype(x)) if bias is None else bias, features)
+    matrix = g.reshape(x, [math.prod(dims(x)[:axis]), math.prod(features)])
+    return g.reshape(standardize_groups(g, matrix, scale, bias, 1, epsilon), dims(x))
