@@ -20,8 +20,10 @@ from ipu_bridge.lowering.registry import Context, rule
 
 _NEVER_NEGATIVE = frozenset({"Abs", "Relu"})
 # Their results are not negative if their data operands are not.
-_SIGN_KEEPING = (MOVEMENT - {"Pad"}) | frozenset(
-    "Add Mul Div Mod Min Max Where Cast Floor Ceil CumSum ReduceSum ReduceMax ReduceMin".split()
+_SIGN_KEEPING = (
+    (MOVEMENT - {"Pad"})
+    | {"Add", "Mul", "Div", "Mod", "Min", "Max", "Where", "Cast", "Floor", "Ceil"}
+    | {"CumSum", "ReduceSum", "ReduceMax", "ReduceMin"}
 )
 _MOST_VALUES_TRACED = 64
 
