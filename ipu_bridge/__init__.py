@@ -1,1 +1,37 @@
 """Run PaddlePaddle and ONNX models on Graphcore IPUs, or on a simulator."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ipu_bridge.errors import CompileError, DeviceError, Error, FileError, InputError, OptionError
+
+if TYPE_CHECKING:
+    from ipu_bridge.compiler import compile
+    from ipu_bridge.model import Model
+
+__all__ = [
+    "CompileError",
+    "DeviceError",
+    "Error",
+    "FileError",
+    "InputError",
+    "Model",
+    "OptionError",
+    "compile",
+]
+
+# Loaded on first use: onnx and its companions take a second, which `--help` should not pay.
+_HOMES = {"compile": "compiler", "Model": "model"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -117,14 +117,14 @@ class Sweep(Context):
         function = self._source.functions.get(node.op_identifier())
         rule = find_rule(node.domain, node.op_type, self.opset)
         definition = schemas.schema(node.domain, node.op_type, self.opset)
-        if not (function or definition or (rule and node.domain)):
+        if function is None and not (definition or (rule and node.domain)):
             raise Refusal(f"opset {self.opset} of {node.domain or 'ai.onnx'} has no such operator")
         if self._unknown.intersection(node.inputs):
-            if not (function or rule or (definition and schemas.has_function_body(definition))):
+            if function is None and not (rule or (definition and schemas.has_function_body(definition))):
                 raise rules.no_rule(node.op_type)
             raise _Abandoned
         inputs, attrs = self._inputs(node), self._attributes(node)
-        if function:
+        if function is not None:
             prefix = f"{self.origins[0].name}/"
             return self._call_function(function, inputs, attrs, prefix=prefix)
         if rule:

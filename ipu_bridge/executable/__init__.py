@@ -1,0 +1,1 @@
+"""What compiling produces: a lowered graph with its signature."""

@@ -1,0 +1,19 @@
+"""A lowered graph together with what the host needs to call it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ipu_bridge.executable.signature import Signature
+from ipu_bridge.options import Options
+
+
+@dataclass(frozen=True)
+class Executable:
+    """The graph's inputs and outputs are, in order, those of the signature that are not empty."""
+
+    model: ir.Model
+    signature: Signature
+    options: Options

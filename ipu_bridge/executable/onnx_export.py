@@ -1,0 +1,54 @@
+"""Write a graph as an ONNX file."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ipu_bridge.files import StrPath, written_atomically
+
+MAX_INLINE_BYTES = 2**31 - 2**27  # protobuf's limit, less room for the nodes
+_SMALL_BYTES = 1024  # shapes and axes stay inline, where shape inference can read them
+
+
+def export_onnx(model: ir.Model, path: StrPath) -> None:
+    """Weights go to `<path>.data` only if they would not fit in the file itself."""
+    graph = model.graph
+    weights = {n: v.const_value for n, v in graph.initializers.items() if v.const_value is not None}
+    proto = skeleton(model)
+    external = sum(tensor.nbytes for tensor in weights.values()) > MAX_INLINE_BYTES
+    data_path = Path(f"{path}.data")
+    with written_atomically(path) as file, contextlib.ExitStack() as stack:
+        data_file = stack.enter_context(written_atomically(data_path)) if external else None
+        for name, tensor in weights.items():
+            stored = proto.graph.initializer.add(name=name, data_type=tensor.dtype)
+            stored.dims.extend(tensor.shape.numpy())
+            if data_file is None or tensor.nbytes <= _SMALL_BYTES:
+                stored.raw_data = tensor.tobytes()
+            else:
+                _append(data_file, data_path.name, tensor, stored)
+        file.write(proto.SerializeToString(deterministic=True))
+
+
+def skeleton(model: ir.Model) -> onnx.ModelProto:
+    """The model without its initializers."""
+    graph = model.graph
+    proto = onnx.ModelProto(ir_version=model.ir_version, producer_name=model.producer_name)
+    for domain, version in model.opset_imports.items():
+        proto.opset_import.add(domain=domain, version=version)
+    proto.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
+    view = ir.GraphView(graph.inputs, graph.outputs, nodes=graph, name=graph.name)
+    ir.serde.serialize_graph_into(proto.graph, view)
+    return proto
+
+
+def _append(file: BinaryIO, location: str, tensor: ir.TensorProtocol, stored: onnx.TensorProto) -> None:
+    stored.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", file.tell()), ("length", tensor.nbytes)):
+        stored.external_data.add(key=key, value=str(value))
+    file.write(np.ascontiguousarray(tensor.numpy()).data)

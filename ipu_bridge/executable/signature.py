@@ -1,0 +1,53 @@
+"""The names, shapes and dtypes of a model's inputs and outputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A free dimension is its name in the source, or None; an unknown rank or dtype is None."""
+
+    name: str
+    shape: tuple[int | str | None, ...] | None
+    dtype: np.dtype[Any] | None
+
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
+    @property
+    def shape_text(self) -> str:
+        if self.shape is None:
+            return "(...)"
+        sizes = ["?" if size is None else str(size) for size in self.shape]
+        return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+
+    def mismatch(self, shape: tuple[int, ...]) -> str | None:
+        """What is wrong with a tensor of this shape, as the end of a sentence."""
+        if self.shape is None:
+            return None
+        if len(shape) != len(self.shape):
+            return f"must have rank {len(self.shape)}, shape {self.shape_text}; got shape {shape}"
+        if any(isinstance(a, int) and a != b for a, b in zip(self.shape, shape, strict=True)):
+            return f"must have shape {self.shape_text}; got {shape}"
+        return None
+
+    def __str__(self) -> str:
+        return f"{self.name}: {'?' if self.dtype is None else self.dtype} {self.shape_text}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """With the source model's dtypes, whatever the device computes in."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    def __str__(self) -> str:
+        inputs = (f"input  {spec}" for spec in self.inputs)
+        return "\n".join([*inputs, *(f"output {spec}" for spec in self.outputs)])

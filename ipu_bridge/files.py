@@ -1,0 +1,54 @@
+"""Reading and writing users' files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from ipu_bridge.errors import FileError
+
+StrPath = str | os.PathLike[str]
+
+_LFS_POINTER = b"version https://git-lfs."
+
+
+@contextlib.contextmanager
+def written_atomically(path: StrPath) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    target = Path(path).resolve()
+    draft = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.part"
+    try:
+        if target.exists() and not target.is_file():
+            raise FileError(f"Cannot write {path}: it is not a regular file.")
+        try:
+            with draft.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise FileError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def checked_size(path: Path, what: str) -> int:
+    """The size of a file that should hold `what`, after ruling out the usual accidents."""
+    try:
+        if path.exists() and not path.is_file():
+            raise FileError(f"Cannot read {what} {path}: it is not a regular file.")
+        with path.open("rb") as file:
+            head = file.read(len(_LFS_POINTER))
+            size = os.fstat(file.fileno()).st_size
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise FileError(f"Cannot read {what} {path}: {cause}.") from error
+    if not size:
+        raise FileError(f"Cannot read {what} {path}: the file is empty.")
+    if head == _LFS_POINTER:
+        raise FileError(f"{path} is a Git LFS pointer, not {what} itself. Run `git lfs pull`.")
+    return size

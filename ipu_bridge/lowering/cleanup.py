@@ -1,0 +1,36 @@
+"""Remove dead and duplicate nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from ipu_bridge.dialect.rewrite import remove_if_dead, replace_node
+from ipu_bridge.dialect.values import add_origins, constant, is_pinned, origins
+
+
+def remove_dead_nodes(graph: ir.Graph) -> None:
+    for node in list(reversed(graph)):
+        remove_if_dead(node)
+
+
+def merge_duplicates(graph: ir.Graph) -> None:
+    """Constants are merged when they are views of the same memory; weights are never compared."""
+    constants: dict[Hashable, ir.Value] = {}
+    merged: dict[ir.Value, ir.Value] = {}
+    nodes: dict[Hashable, ir.Node] = {}
+    for node in graph:
+        for index, value in enumerate(node.inputs):
+            if value is not None and (data := constant(value)) is not None:
+                if value not in merged:
+                    content = data.tobytes() if data.size == 1 else (data.ctypes.data, data.strides)
+                    merged[value] = constants.setdefault((data.dtype, data.shape, content), value)
+                if merged[value] is not value:
+                    node.replace_input_with(index, merged[value])
+        attributes = sorted((name, repr(a.value)) for name, a in node.attributes.items())
+        key = (node.op_type, tuple(node.inputs), tuple(attributes), is_pinned(node))
+        first = nodes.setdefault(key, node)
+        if first is not node:
+            add_origins(first, origins(node))
+            replace_node(node, first.outputs)

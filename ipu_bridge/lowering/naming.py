@@ -1,0 +1,65 @@
+"""The last pass: give every value and node its name, and make the constants initializers."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.operators import RESERVED_NAME_PARTS
+from ipu_bridge.dialect.values import Origin, dims, dtype, operands, origins, source_names
+
+
+class UniqueNames:
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._repeats: Counter[str] = Counter()
+
+    def __call__(self, wish: str) -> str:
+        if any(part in wish for part in RESERVED_NAME_PARTS):
+            wish = re.sub("_+", ".", wish)
+        name = wish
+        while name in self._taken:
+            self._repeats[wish] += 1
+            name = f"{wish}.{self._repeats[wish]}"
+        self._taken.add(name)
+        return name
+
+
+def finalize_names(graph: ir.Graph, outputs: Sequence[str]) -> None:
+    """Source names are kept wherever they are unique and PopART allows them."""
+    _give_outputs_their_own_nodes(graph, outputs)
+    wishes = {value: value.name or "input" for value in graph.inputs}
+    wishes.update(zip(graph.outputs, outputs, strict=True))
+    constants = dict.fromkeys(v for node in graph for v in operands(node) if v.const_value is not None)
+    results = [(node, value) for node in graph for value in node.outputs if value not in wishes]
+    # Real names go first, so that an invented one never takes the place of one.
+    wishes.update((value, value.name) for value in constants if value.name)
+    wishes.update((value, source_names(value)[0]) for _, value in results if source_names(value))
+    for node, value in results:
+        wishes.setdefault(value, f"{origins(node)[0].name}/{node.op_type}")
+    for value in constants:
+        wishes.setdefault(value, "constant")
+
+    value_name, node_name = UniqueNames(), UniqueNames()
+    for value, wish in wishes.items():
+        value.name = value_name(wish)
+    for value in constants:
+        graph.register_initializer(value)
+    for node in graph:
+        node.name = node_name(origins(node)[0].name or node.op_type)
+    graph.meta.clear()
+
+
+def _give_outputs_their_own_nodes(graph: ir.Graph, names: Sequence[str]) -> None:
+    """An output may be an input, a constant, or the same value as another output."""
+    seen: set[ir.Value] = set()
+    for index, (value, name) in enumerate(zip(graph.outputs, names, strict=True)):
+        if value.producer() is None or value in seen:
+            g = Builder(graph, [Origin(name, "Identity")])
+            (graph.outputs[index],) = g.emit("Identity", [value], {}, [(dtype(value), dims(value))])
+            source_names(graph.outputs[index]).append(name)
+        seen.add(value)

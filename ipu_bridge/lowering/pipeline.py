@@ -1,0 +1,69 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ipu_bridge.dialect.operators import GRAPHCORE, IR_VERSION, OPSET
+from ipu_bridge.dialect.values import Array, Dims
+from ipu_bridge.dialect.verify import verify
+from ipu_bridge.lowering import fusion
+from ipu_bridge.lowering.cleanup import merge_duplicates, remove_dead_nodes
+from ipu_bridge.lowering.half import to_half
+from ipu_bridge.lowering.legalize import legalize
+from ipu_bridge.lowering.naming import finalize_names
+from ipu_bridge.lowering.narrow import narrow
+from ipu_bridge.lowering.specialize import Port, specialize
+from ipu_bridge.options import Options
+
+Pass = Callable[[ir.Graph], None]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """The graph's inputs and outputs are, in order, the ports that are not empty."""
+
+    model: ir.Model
+    inputs: list[Port]
+    outputs: list[Port]
+
+
+def lower(
+    source: ir.Model, shapes: Mapping[str, Dims], constants: Mapping[str, Array], options: Options
+) -> Lowered:
+    """`shapes` and `constants` together cover the source's inputs. The source is not changed."""
+    # Fix shapes, fold constants, resolve control flow, and apply the operator rules.
+    graph, inputs, outputs = specialize(source, shapes, constants, options)
+    half = [functools.partial(to_half, keep=options.keep_fp32)] if options.precision == "fp16" else []
+    passes: list[Pass] = [
+        # Fusion counts uses, so the graph must be tidy.
+        remove_dead_nodes,
+        merge_duplicates,
+        # Before any rounding, so that statistics are folded into weights in full precision.
+        fusion.fuse_activations,
+        fusion.fuse_layer_norm,
+        fusion.fuse_linear,
+        fusion.fold_into_weights,
+        fusion.drop_no_ops,
+        # Tied weights become one tensor, before a conversion could copy them apart.
+        merge_duplicates,
+        narrow,
+        *half,
+        # Last of the rewrites: only now is it known which dtype each operator meets.
+        legalize,
+        remove_dead_nodes,
+        merge_duplicates,
+        functools.partial(finalize_names, outputs=[p.name for p in outputs if 0 not in p.shape]),
+        verify,
+    ]
+    for run in passes:
+        run(graph)
+    graph.opset_imports[""] = OPSET
+    if any(node.domain == GRAPHCORE for node in graph):
+        graph.opset_imports[GRAPHCORE] = 1
+    model = ir.Model(graph, ir_version=IR_VERSION, producer_name="ipu_bridge")
+    return Lowered(model, inputs, outputs)

@@ -1,0 +1,117 @@
+"""Give the source's inputs their shapes or values, choose its outputs, and run the sweep."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from onnx import defs
+
+from ipu_bridge.dialect.operators import DEVICE_DTYPES, OPERATORS
+from ipu_bridge.dialect.values import (
+    BF16,
+    F32,
+    F64,
+    I64,
+    U64,
+    Array,
+    Dims,
+    DType,
+    Origin,
+    dims,
+    dtype,
+    new_value,
+    source_names,
+)
+from ipu_bridge.errors import CompileError, OptionError, Problem
+from ipu_bridge.lowering.registry import Item
+from ipu_bridge.lowering.sweep import Sweep
+from ipu_bridge.options import Options
+
+_HOST_DTYPES = DEVICE_DTYPES | {I64, U64, F64, BF16}
+
+
+class Port(NamedTuple):
+    """An input or output as the host sees it: with the source's name and dtype."""
+
+    name: str
+    shape: Dims
+    dtype: DType
+
+
+def specialize(
+    source: ir.Model, shapes: Mapping[str, Dims], constants: Mapping[str, Array], options: Options
+) -> tuple[ir.Graph, list[Port], list[Port]]:
+    graph = ir.Graph([], [], nodes=[], name=source.graph.name or "graph")
+    sweep = Sweep(source, graph)
+    bound, inputs = {}, []
+    for declared in source.graph.inputs:
+        name, element = declared.name or "", host_dtype(declared, "input")
+        carried = F32 if element == BF16 else element
+        if name in constants:
+            bound[declared] = sweep.const(constants[name], carried)
+            continue
+        inputs.append(Port(name, shapes[name], element))
+        if 0 in shapes[name]:
+            bound[declared] = sweep.const(np.empty(shapes[name], carried))
+        else:
+            bound[declared] = value = new_value(carried, shapes[name], name)
+            source_names(value).append(name)
+            graph.inputs.append(value)
+
+    wanted = chosen_outputs(source.graph, options.outputs)
+    outputs = []
+    for declared, item in zip(wanted, sweep.run(bound, wanted), strict=True):
+        value = _as_output(declared, item)
+        element = BF16 if declared.dtype == ir.DataType.BFLOAT16 else dtype(value)
+        outputs.append(Port(declared.name or "", dims(value), element))
+        if 0 not in dims(value):
+            graph.outputs.append(value)
+    _check_kept(options.keep_fp32, sweep.seen)
+    return graph, inputs, outputs
+
+
+def host_dtype(value: ir.Value, role: str) -> DType:
+    if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.UNDEFINED:
+        cause = "it is not declared as a tensor, and only tensors go to and from the IPU"
+    elif dtype(value) not in _HOST_DTYPES:
+        cause = f"its type is {value.type.dtype.name.lower()}, which the IPU does not have"
+    else:
+        return dtype(value)
+    way_out = "Export the model with boolean, integer or float tensors there."
+    raise CompileError([Problem(value.name or "", role, cause, way_out)])
+
+
+def chosen_outputs(graph: ir.Graph, names: Collection[str]) -> list[ir.Value]:
+    if not names:
+        return list(graph.outputs)
+    produced = (value for node in graph for value in node.outputs)
+    known = {v.name: v for v in (*graph.inputs, *graph.initializers.values(), *produced) if v.name}
+    for name in names:
+        if name not in known:
+            raise OptionError(f"outputs: the model has no tensor {name!r}.{_near(name, known)}")
+    return [known[name] for name in dict.fromkeys(names)]
+
+
+def _as_output(declared: ir.Value, item: Item) -> ir.Value:
+    """Refuses a result that is no tensor, or of a dtype that cannot leave the device."""
+    tensor = item if isinstance(item, ir.Value) else ir.Value()
+    host_dtype(ir.Value(name=declared.name, type=tensor.type), "output")
+    return tensor
+
+
+def _check_kept(kept: Iterable[str], seen: Collection[Origin]) -> None:
+    """A misspelt name would silently leave its node in half precision."""
+    known = {part for origin in seen for part in origin}
+    for name in kept:
+        if name not in known and name not in OPERATORS and not defs.has(name):
+            cause = f"{name!r} is neither a node of the model nor an operator type"
+            raise OptionError(f"keep_fp32: {cause}.{_near(name, known)}")
+
+
+def _near(name: str, known: Iterable[str]) -> str:
+    matches = difflib.get_close_matches(name, list(known), n=3)
+    return f" The closest: {', '.join(map(repr, matches))}." if matches else ""

@@ -1,0 +1,39 @@
+"""The choices that a user makes when compiling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ipu_bridge.errors import OptionError
+
+PRECISIONS = ("fp32", "fp16")
+DEVICES = ("auto", "ipu", "ipu_model", "simulator")
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: str = "fp32"
+    keep_fp32: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()  # empty for the model's own
+
+    def __post_init__(self) -> None:
+        one_of("precision", self.precision, PRECISIONS)
+        for name in ("keep_fp32", "outputs"):
+            object.__setattr__(self, name, names(name, getattr(self, name)))
+
+
+def one_of(option: str, value: Any, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise OptionError(f"{option} must be one of {', '.join(choices)}; got {value!r}.")
+
+
+def names(option: str, given: Any) -> tuple[str, ...]:
+    """One name, several, or None for none."""
+    if given is None:
+        return ()
+    items = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(item, str) for item in items):
+        raise OptionError(f"{option} must be a name or a list of names; got {given!r}.")
+    return items

@@ -1,0 +1,1 @@
+"""Devices, and running an executable on one."""

@@ -1,0 +1,66 @@
+"""An executable loaded on a device: converts between the host's dtypes and the device's."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+
+from ipu_bridge import _native
+from ipu_bridge.dialect.values import Array, Dims, dtype
+from ipu_bridge.errors import InputError
+from ipu_bridge.executable.executable import Executable
+from ipu_bridge.executable.signature import TensorSpec
+from ipu_bridge.runtime.backend import Session
+from ipu_bridge.runtime.devices import Device
+
+_log = logging.getLogger("ipu_bridge")
+
+
+class Program:
+    def __init__(self, executable: Executable, device: Device) -> None:
+        self.executable = executable
+        graph, signature = executable.model.graph, executable.signature
+        streamed = [(i, spec) for i, spec in enumerate(signature.inputs) if not _is_empty(spec)]
+        self._feeds = [
+            (position, spec.name, None if spec.dtype == dtype(value) else dtype(value))
+            for (position, spec), value in zip(streamed, graph.inputs, strict=True)
+        ]
+        declared = [spec.dtype for spec in signature.outputs]
+        self._converts_results = declared != [dtype(value) for value in graph.outputs]
+        self._warned_of: set[str] = set()
+        self._session: Session = device.open(executable)
+
+    def run(self, inputs: Sequence[_native.IArray]) -> list[Array]:
+        """The inputs must already match the signature."""
+        results = self._session.run(
+            [
+                inputs[position] if element is None else self._converted(inputs[position], name, element)
+                for position, name, element in self._feeds
+            ]
+        )
+        if not self._converts_results:
+            return results
+        returned = iter(results)
+        return [
+            np.empty(cast(Dims, spec.shape), spec.dtype)
+            if _is_empty(spec)
+            else _native.IArray(next(returned)).astype(spec.dtype).numpy()
+            for spec in self.executable.signature.outputs
+        ]
+
+    def _converted(self, array: _native.IArray, name: str, element: np.dtype) -> _native.IArray:
+        try:
+            converted = array.astype(element)
+        except InputError as error:
+            raise InputError(f"The input {name!r} cannot go to the device: {error}") from None
+        if converted.saturated and name not in self._warned_of:
+            self._warned_of.add(name)
+            _log.warning("The input %r has values beyond half precision; they became ±65504.", name)
+        return converted
+
+
+def _is_empty(spec: TensorSpec) -> bool:
+    return 0 in (spec.shape or ())
