@@ -10,10 +10,22 @@ from ipu_bridge.dialect import operators
 from ipu_bridge.dialect.operators import DEVICE_DTYPES, OPERATORS, POSITION_OUTPUTS, Operator
 from ipu_bridge.dialect.rewrite import is_used, problem
 from ipu_bridge.dialect.shapes import infer
-from ipu_bridge.dialect.values import BOOL, F32, I32, I64, attributes, constant, dims, dtype, operands
+from ipu_bridge.dialect.values import (
+    BOOL,
+    F32,
+    I32,
+    I64,
+    attributes,
+    constant,
+    dims,
+    dtype,
+    operands,
+)
 from ipu_bridge.errors import CompileError, Problem, Refusal
 
-_WAY_OUT = "Cast its operands to float32 or int32 in the model, or end the model before it with outputs=."
+_WAY_OUT = (
+    "Cast its operands to float32 or int32 in the model, or end the model before it with outputs=."
+)
 _ROLE_DTYPES = {
     operators.INDICES: I32,
     operators.CONDITION: BOOL,
@@ -86,7 +98,7 @@ def _operand_faults(node: ir.Node, operator: Operator) -> Iterator[str]:
             yield f"PopART's {node.op_type} takes {names} as operand {index}, not {dtype(value)}"
         if role in (operators.STATIC_INTS, operators.STATIC_FLOATS) and constant(value) is None:
             yield f"operand {index} of {node.op_type} must be a constant"
-        if 0 in dims(value) and (node.op_type, index) != ("Resize", 1):
+        if 0 in dims(value) and (node.op_type, index) not in (("Resize", 1), ("Reshape", 1)):
             yield f"operand {index} of {node.op_type} is empty, which PopART mishandles"
     if node.op_type == "Pad" and len(data := operands(node)) > 2 and dtype(data[0]) != F32:
         yield "PopART pads only float32 data with a value"
@@ -106,7 +118,9 @@ def _attribute_faults(node: ir.Node, operator: Operator) -> Iterator[str]:
         if isinstance(declared, tuple):
             valid = value in declared and type(value) is type(declared[0])
         else:
-            valid = declared is not None and node.attributes[name].type == _ATTRIBUTE_TYPES[declared]
+            valid = (
+                declared is not None and node.attributes[name].type == _ATTRIBUTE_TYPES[declared]
+            )
         if not valid:
             yield f"PopART's {node.op_type} does not take {name}={value!r}"
 
