@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import F32, I64, Array, dims, dtype
+from ipu_bridge.dialect.values import BF16, F32, I64, Array, dims, dtype
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, Item, rule
 
@@ -64,15 +64,17 @@ def range_(
     first, last, step = g.number(start, "start"), g.number(limit, "limit"), g.number(delta, "delta")
     if step == 0:
         raise Refusal("its step is zero")
-    whole = dtype(start).kind != "f"
-    count = max(0, -((first - last) // step) if whole else math.ceil((last - first) / step))
+    if dtype(start).kind == "f":
+        count = max(0, math.ceil((last - first) / step))
+    else:
+        count = max(0, -((first - last) // step))
     g.reserve([count], I64)
     return g.const(first + np.arange(count) * step, dtype(start))
 
 
 @rule("EyeLike")
 def eye_like(g: Context, x: ir.Value, *, dtype: int | None = None, k: int = 0) -> ir.Value:
-    element = ir.DataType(dtype or x.dtype).numpy()
+    element = ir.DataType(dtype or cast(int, x.dtype)).numpy()
     rows, columns = dims(x)
     g.reserve([rows, columns], element)
-    return g.const(np.eye(rows, columns, k, element))
+    return g.const(np.eye(rows, columns, k, F32 if element == BF16 else element))

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.dialect.builder import wrap_axis
-from ipu_bridge.dialect.values import BOOL, I32, I64, Array, Dims, constant, dims, dtype, rank
+from ipu_bridge.dialect.values import BOOL, F32, I32, I64, Array, Dims, constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.indexing import element_axis, flat_positions, wrapped_indices
@@ -24,6 +24,8 @@ def _scatter(
     g: Context, x: ir.Value, indices: ir.Value, updates: ir.Value, axis: int, reduction: str
 ) -> ir.Value:
     """The indices are not negative, and broadcast to the updates, which span the other axes."""
+    if reduction == "mean":
+        return _scatter_mean(g, x, indices, updates, axis)
     if reduction != "none" and reduction not in _REDUCTIONS:
         raise Refusal(f"its reduction {reduction!r} is not one of ONNX's")
     if dtype(x) == BOOL:
@@ -34,6 +36,22 @@ def _scatter(
         return g.op("ScatterElements", x, indices, updates, axis=axis)
     how = {"axis": axis, "axis_size": dims(x)[axis], "reduction": _REDUCTIONS[reduction]}
     return g.op("ScatterReduce", updates, indices, x, **how)
+
+
+def _scatter_mean(
+    g: Context, x: ir.Value, indices: ir.Value, updates: ir.Value, axis: int
+) -> ir.Value:
+    """The old value counts as one term. Integers round down."""
+    whole = dtype(x).kind != "f"
+    wide = dtype(x) if dtype(x).itemsize >= 4 else I32 if whole else F32
+    spread = [dims(x)[axis] if i == axis else size for i, size in enumerate(dims(indices))]
+    with g.full_precision():
+        sums = _scatter(g, g.cast(x, wide), indices, g.cast(updates, wide), axis, "add")
+        ones = g.full(dims(indices), 1, wide)
+        counts = _scatter(g, g.full(spread, 1, wide), indices, ones, axis, "add")
+        if whole:
+            sums = g.sub(sums, g.op("Mod", sums, counts, fmod=0))
+        return g.cast(g.div(sums, counts), dtype(x))
 
 
 def _paste(
@@ -103,7 +121,7 @@ def _box(positions: Array, shape: Dims) -> tuple[list[int], list[int]] | None:
     corner, extent = coordinates[:, 0], coordinates[:, -1] - coordinates[:, 0] + 1
     if extent.min() < 1 or extent.prod() != positions.size:
         return None
-    in_order = np.indices(extent).reshape(len(shape), -1) + corner[:, None]
+    in_order = np.indices(extent.tolist()).reshape(len(shape), -1) + corner[:, None]
     return (corner.tolist(), extent.tolist()) if np.array_equal(coordinates, in_order) else None
 
 
