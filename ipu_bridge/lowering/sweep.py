@@ -117,7 +117,8 @@ class Sweep(Context):
         function = self._source.functions.get(node.op_identifier())
         rule = find_rule(node.domain, node.op_type, self.opset)
         definition = schemas.schema(node.domain, node.op_type, self.opset)
-        if function is None and not (definition or (rule and node.domain)):
+        is_extension = rule and not defs.has(node.op_type, node.domain)
+        if function is None and not (definition or is_extension):
             raise Refusal(f"opset {self.opset} of {node.domain or 'ai.onnx'} has no such operator")
         if self._unknown.intersection(node.inputs):
             if function is None and not (rule or (definition and schemas.has_function_body(definition))):

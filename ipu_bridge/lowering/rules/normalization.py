@@ -163,7 +163,7 @@ def instance_normalization(
     return standardize_groups(g, x, scale, bias, dims(x)[1], epsilon)
 
 
-@rule("RMSNormalization")
+@rule("RMSNormalization", "SimplifiedLayerNormalization")  # the latter is ONNX Runtime's name
 def rms_normalization(
     g: Context,
     x: ir.Value,
@@ -196,12 +196,12 @@ def lp_normalization(g: Context, x: ir.Value, *, axis: int = -1, p: int = 2) -> 
 
 @rule("MeanVarianceNormalization")
 def mean_variance_normalization(
-    g: Context, x: ir.Value, *, axes: Sequence[int] = (0, 2, 3)
+    g: Context, x: ir.Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> ir.Value:
-    """ONNX's own body takes E[x^2] - E[x]^2, which cancels to noise for data far from zero."""
+    """ONNX's older bodies take E[x^2] - E[x]^2, which cancels to noise far from zero."""
     with g.full_precision():
         _, centred, variance = _moments(g, _widened(g, x), axes or range(rank(x)))
-        normalized = g.div(centred, g.add(g.op("Sqrt", variance), 1e-9))
+        normalized = g.div(centred, g.add(g.op("Sqrt", variance), epsilon))
     return g.cast(normalized, dtype(x))
 
 
