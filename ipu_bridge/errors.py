@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _MOST_PROBLEMS_SHOWN = 200
 
@@ -51,10 +51,15 @@ class CompileError(Error):
     def __str__(self) -> str:
         if len(self.problems) == 1:
             return f"Cannot compile {self.problems[0]}"
-        lines = [f"  {problem}" for problem in self.problems[:_MOST_PROBLEMS_SHOWN]]
-        if hidden := len(self.problems) - len(lines):
+        lines = [f"Cannot compile the model; {len(self.problems)} problems:"]
+        by_way_out: dict[str, list[Problem]] = {}
+        for problem in self.problems[:_MOST_PROBLEMS_SHOWN]:
+            by_way_out.setdefault(problem.way_out, []).append(replace(problem, way_out=""))
+        for way_out, problems in by_way_out.items():
+            lines += [f"  {problem}" for problem in problems] + [f"    {way_out}"] * bool(way_out)
+        if (hidden := len(self.problems) - _MOST_PROBLEMS_SHOWN) > 0:
             lines.append(f"  and {hidden} more, listed in this error's `problems`")
-        return "\n".join([f"Cannot compile the model; {len(self.problems)} problems:", *lines])
+        return "\n".join(lines)
 
 
 class Refusal(Error):

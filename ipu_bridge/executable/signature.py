@@ -48,6 +48,16 @@ class Signature:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            side: [{"name": s.name, "shape": s.shape, "dtype": _name(s.dtype)} for s in specs]
+            for side, specs in (("inputs", self.inputs), ("outputs", self.outputs))
+        }
+
     def __str__(self) -> str:
         inputs = (f"input  {spec}" for spec in self.inputs)
         return "\n".join([*inputs, *(f"output {spec}" for spec in self.outputs)])
+
+
+def _name(element: np.dtype[Any] | None) -> str | None:
+    return None if element is None else element.name

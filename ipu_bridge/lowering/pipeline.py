@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ from ipu_bridge.lowering.specialize import Port, specialize
 from ipu_bridge.options import Options
 
 Pass = Callable[[ir.Graph], None]
+_progress = logging.getLogger("ipu_bridge.progress")
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,11 @@ def lower(
 ) -> Lowered:
     """`shapes` and `constants` together cover the source's inputs. The source is not changed."""
     # Fix shapes, fold constants, resolve control flow, and apply the operator rules.
+    _progress.debug("fixing shapes and folding constants")
     graph, inputs, outputs = specialize(source, shapes, constants, options)
-    half = [functools.partial(to_half, keep=options.keep_fp32)] if options.precision == "fp16" else []
+    half = (
+        [functools.partial(to_half, keep=options.keep_fp32)] if options.precision == "fp16" else []
+    )
     passes: list[Pass] = [
         # Fusion counts uses, so the graph must be tidy.
         remove_dead_nodes,
@@ -60,7 +65,8 @@ def lower(
         functools.partial(finalize_names, outputs=[p.name for p in outputs if 0 not in p.shape]),
         verify,
     ]
-    for run in passes:
+    for step, run in enumerate(passes, 1):
+        _progress.debug("pass %d of %d", step, len(passes))
         run(graph)
     graph.opset_imports[""] = OPSET
     if any(node.domain == GRAPHCORE for node in graph):

@@ -31,13 +31,16 @@ class Program:
         declared = [spec.dtype for spec in signature.outputs]
         self._converts_results = declared != [dtype(value) for value in graph.outputs]
         self._warned_of: set[str] = set()
+        logging.getLogger("ipu_bridge.progress").debug("loading on the %s", device.kind)
         self._session: Session = device.open(executable)
 
     def run(self, inputs: Sequence[_native.IArray]) -> list[Array]:
         """The inputs must already match the signature."""
         results = self._session.run(
             [
-                inputs[position] if element is None else self._converted(inputs[position], name, element)
+                inputs[position]
+                if element is None
+                else self._converted(inputs[position], name, element)
                 for position, name, element in self._feeds
             ]
         )

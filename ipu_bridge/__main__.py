@@ -1,0 +1,5 @@
+import sys
+
+from ipu_bridge.cli import main
+
+sys.exit(main())

@@ -1,0 +1,47 @@
+"""The `ipu-bridge` command: arguments and printing, nothing else.
+
+A subcommand is a module with `add_arguments(parser)` and `run(arguments)`; its docstring is its
+help. Each imports what it needs only when it runs, so that the command starts quickly.
+"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from ipu_bridge.cli import compile, devices, run
+from ipu_bridge.errors import Error
+
+_COMMANDS = (run, compile, devices)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="ipu-bridge", description="Run models on Graphcore IPUs, or on a simulator."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print JSON")
+        command.set_defaults(command=module.run)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0] in commands.choices:  # only so may files and flags come in any order
+        arguments = commands.choices[words[0]].parse_intermixed_args(words[1:])
+    else:
+        arguments = parser.parse_args(words)
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # what it warns of, we report as errors
+    try:
+        return arguments.command(arguments) or 0
+    except Error as error:
+        print(f"ipu-bridge: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
+        return 141

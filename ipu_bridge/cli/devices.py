@@ -1,0 +1,23 @@
+"""List the devices, and say why each can or cannot be used."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none of its own."""
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ipu_bridge.runtime.devices import survey
+
+    findings = survey()
+    if arguments.json:
+        print(json.dumps({"devices": [dataclasses.asdict(finding) for finding in findings]}))
+        return
+    for finding in findings:
+        state = "available" if finding.available else "not available"
+        print(f"{finding.kind:<10} {state:<14} {finding.detail}")

@@ -1,0 +1,76 @@
+"""The flags that mirror the keyword arguments of `ipu_bridge.compile`."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ipu_bridge
+from ipu_bridge.cli.progress import progress
+from ipu_bridge.cli.tensor_files import read_tensors
+from ipu_bridge.errors import OptionError
+from ipu_bridge.options import DEVICES, PRECISIONS
+
+if TYPE_CHECKING:
+    from ipu_bridge.model import Model
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file")
+    add_compile_flags(parser)
+
+
+def add_compile_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("compiling")
+
+    def repeatable(flag: str, metavar: str, text: str, **more: Any) -> None:
+        group.add_argument(flag, action="append", default=[], metavar=metavar, help=text, **more)
+
+    repeatable("--shape", "NAME=1,3,640,640", "fix an input's free dimensions", type=_shape)
+    repeatable("--constant-input", "NAME=FILE", "build an input's value into the graph")
+    repeatable("--outputs", "TENSOR", "end the model at this tensor; repeat for several")
+    group.add_argument("--precision", choices=PRECISIONS, default="fp32")
+    repeatable("--keep-fp32", "NAME", "a node or operator type that stays in float32")
+    group.add_argument("--device", choices=DEVICES, default="auto")
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    found = re.fullmatch(r"(.+)=[(\[]?([0-9,x ]*)[)\]]?", text)
+    if not found:
+        raise argparse.ArgumentTypeError(f"expected NAME=1,3,640,640; got {text!r}")
+    return found[1], tuple(map(int, re.findall("[0-9]+", found[2])))
+
+
+def compile_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "input_shapes": dict(arguments.shape),
+        "constant_inputs": read_tensors(arguments.constant_input),
+        "outputs": arguments.outputs,
+        "precision": arguments.precision,
+        "keep_fp32": arguments.keep_fp32,
+        "device": arguments.device,
+    }
+
+
+def compiled(arguments: argparse.Namespace) -> Model:
+    with progress("Compiling"):
+        return ipu_bridge.compile(arguments.model, **compile_keywords(arguments))
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    text = "an .npz of inputs by name, or an .npy for the named or else the next input"
+    parser.add_argument("files", nargs="*", metavar="[NAME=]FILE", help=text)
+    parser.add_argument(
+        "-i", "--input", action="extend", nargs="+", default=[], metavar="FILE", help="the same"
+    )
+
+
+def input_files(arguments: argparse.Namespace) -> list[str]:
+    return [*arguments.files, *arguments.input]
+
+
+def refuse_overwriting_model(arguments: argparse.Namespace) -> None:
+    if arguments.output and arguments.output.resolve() == Path(arguments.model).resolve():
+        raise OptionError(f"-o {arguments.output} would overwrite the model. Choose another name.")

@@ -1,0 +1,76 @@
+"""Tensors in .npy and .npz files."""
+
+from __future__ import annotations
+
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ipu_bridge.errors import FileError, OptionError
+from ipu_bridge.files import checked_size, written_atomically
+
+Tensors = dict[str, NDArray[Any]]
+
+
+def read_tensors(sources: Sequence[str], input_names: Sequence[str] = ()) -> Tensors:
+    """Each source is FILE or NAME=FILE. Unnamed arrays fill the other inputs in order."""
+    named: Tensors = {}
+    unnamed = []
+    for source in sources:
+        name, _, file = source.partition("=")
+        if not file or Path(source).is_file():
+            name, file = "", source
+        arrays = _load(Path(file))
+        if name:
+            if name not in arrays and len(arrays) != 1:
+                raise OptionError(f"{file} holds {list(arrays)}, and none is {name!r}.")
+            arrays = {name: arrays.get(name, next(iter(arrays.values())))}
+        for key, array in arrays.items():
+            # np.savez calls its positional arguments arr_0, arr_1 and so on.
+            if not name and key not in input_names and key.startswith("arr_"):
+                unnamed.append(array)
+            elif key in named:
+                raise OptionError(f"The input {key!r} is given twice.")
+            else:
+                named[key] = array
+    free = [name for name in input_names if name not in named]
+    if len(unnamed) > len(free):
+        raise OptionError(
+            f"Cannot tell which input each array is for. Name them: NAME={sources[0]}"
+        )
+    return named | dict(zip(free, unnamed, strict=False))
+
+
+def _load(path: Path) -> Tensors:
+    checked_size(path, "the input")
+    damage = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, SyntaxError, EOFError)
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            return {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (ValueError, OSError, MemoryError, RuntimeError, *damage) as error:
+        raise FileError(f"{path} is not a whole .npy or .npz file of numbers.") from error
+
+
+def check_output_path(path: Path, count: int) -> None:
+    if path.suffix.lower() != ".npz" and (path.suffix.lower() != ".npy" or count != 1):
+        allowed = ".npy or .npz" if count == 1 else f".npz, for the model's {count} outputs"
+        raise OptionError(f"The name of the output file must end in {allowed}; got {path}.")
+
+
+def write_tensors(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
+    with written_atomically(path) as file:
+        if path.suffix.lower() == ".npy":
+            np.save(file, *tensors.values())
+            return
+        # np.savez takes names as keywords, so it cannot store one called "file".
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in tensors.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
