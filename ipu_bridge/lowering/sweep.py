@@ -48,11 +48,13 @@ class Sweep(Context):
         self._problems: list[Problem] = []
         self._failed: set[ir.Node] = set()
         self._visits = 0
+        self._chosen: set[ir.Value] = set()  # the outputs, which need not be the source's own
         self.seen: set[Origin] = set()
 
     def run(self, bound: Mapping[ir.Value, ir.Value], outputs: Sequence[ir.Value]) -> list[Item]:
         """Lower what `outputs` need, given the values of the source's inputs."""
         self._items.update(bound)
+        self._chosen.update(outputs)
         self.seen.update(map(self._origin, self._source.graph))
         nodes = traversal.needed_nodes(self._source.graph, outputs)
         for node in nodes:
@@ -66,6 +68,10 @@ class Sweep(Context):
             way_out = traversal.cut_advice(nodes, self._failed, outputs, self._is_computed)
             raise CompileError([replace(p, way_out=p.way_out or way_out) for p in self._problems])
         return [self._lookup(value) for value in outputs]
+
+    def wants(self, output: int) -> bool:
+        chosen = not self._chosen.isdisjoint(self.node.outputs[output : output + 1])
+        return chosen or super().wants(output)
 
     def call(self, body: ir.Graph, inputs: Sequence[Item]) -> list[Item]:
         return self._inline(body, inputs, replace(self._scope, callers=self.origins))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ipu_bridge
-from tests.support import Const, check_op, lowered_ops, normal, one_node, onnx_runtime
+from tests.support import Const, assert_close, check_op, lowered_ops, normal, one_node, onnx_runtime
 
 STEPS, BATCH, FEATURES, HIDDEN = 5, 4, 2, 3
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -102,3 +102,11 @@ def test_refusals(variation, message):
     operands, node = layer("RNN", **variation)
     with pytest.raises(ipu_bridge.Error, match=message):
         ipu_bridge.compile(one_node(*operands, **node)[0])
+
+
+def test_a_state_that_the_model_drops_can_be_chosen_as_an_output():
+    operands, node = layer("LSTM", lengths=LENGTHS)
+    model, feeds = one_node(*operands, **node)
+    *_, memory = onnx_runtime(model, feeds)
+    del model.graph.output[1:]
+    assert_close(ipu_bridge.compile(model, outputs=["y2"]).run(feeds)["y2"], memory, 1e-4)
