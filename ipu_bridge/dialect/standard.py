@@ -21,8 +21,14 @@ _OPSET = 20
 _IR_VERSION = 9
 # Larger constants reach ONNX Runtime by reference, which spares a copy and protobuf's size limit.
 _INLINE_BYTES = 1024
-# These rewrites change results: zero padding is merged into MaxPool, whose own padding is not zero.
-_UNSAFE_OPTIMIZERS = ["Pad_Fusion"]
+# These rewrites change results.
+_UNSAFE_OPTIMIZERS = [
+    "Pad_Fusion",  # merges zero padding into MaxPool, whose own padding is not zero
+    # These take arithmetic that only resembles a normalisation for one.
+    "LayerNormFusionL1",
+    "LayerNormFusionL2",
+    "SimplifiedLayerNormFusion",
+]
 
 
 class StandardGraph:
