@@ -68,7 +68,7 @@ def _with_bias(g: Builder, root: ir.Node, product: ir.Value, bias: ir.Value) -> 
     per_column = size == 1 or (size,) == dims(bias)[-1:] == dims(product)[-1:] == matrix[1:]
     if not per_column and not dims(root.outputs[0]) == dims(product) == matrix:
         return None
-    if scaling and constant(weight) is not None and constant(bias) is not None:
+    if scaling and per_column and constant(weight) is not None and constant(bias) is not None:
         return None  # `fold_into_weights` takes both steps, at no cost at run time
     stand_for(g, [*nodes, *scaling, root])
     if factor is not None:
