@@ -52,9 +52,10 @@ def attention(
     if heads % groups:
         raise Refusal(f"its {heads} query heads cannot share {groups} key heads evenly")
 
-    left, right = _scaled(g, query, key, 1 / math.sqrt(width) if scale is None else scale)
+    # Scaling the query first keeps the scores inside half precision's range.
+    scaled = g.mul(query, 1 / math.sqrt(width) if scale is None else scale)
     rows = (batch, groups, heads // groups * queries)
-    product = g.op("MatMul", g.reshape(left, [*rows, width]), g.transpose(right, [0, 1, 3, 2]))
+    product = g.op("MatMul", g.reshape(scaled, [*rows, width]), g.transpose(key, [0, 1, 3, 2]))
     scores = g.reshape(product, [batch, heads, queries, keys])
     capped = g.mul(g.op("Tanh", g.div(scores, softcap)), softcap) if softcap > 0 else scores
 
@@ -80,13 +81,6 @@ def _by_head(g: Builder, x: ir.Value, heads: int | None) -> ir.Value:
     if rank(x) != 3 or not heads or dims(x)[2] % heads:
         raise Refusal(f"an operand of shape {dims(x)} does not divide into {heads} heads")
     return g.transpose(g.reshape(x, [*dims(x)[:2], heads, dims(x)[2] // heads]), [0, 2, 1, 3])
-
-
-def _scaled(g: Builder, query: ir.Value, key: ir.Value, scale: float) -> tuple[ir.Value, ir.Value]:
-    """ONNX splits the scale between the two, which shows only in the rounding of float16."""
-    if dtype(query) == F16 and scale > 0:
-        return g.mul(query, math.sqrt(scale)), g.mul(key, math.sqrt(scale))
-    return g.mul(query, scale), key
 
 
 def _visible(
