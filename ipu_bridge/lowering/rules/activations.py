@@ -1,0 +1,125 @@
+"""Activation functions, softmax and dropout."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from ipu_bridge.dialect.builder import wrap_axis
+from ipu_bridge.dialect.values import BOOL, F32, I64, dims, dtype, rank, scalar
+from ipu_bridge.errors import Refusal
+from ipu_bridge.lowering.registry import Context, rule
+
+
+@rule("Relu", "Sigmoid", "Softplus", "Softsign")
+def plain(g: Context, x: ir.Value) -> ir.Value:
+    return g.op(g.node.op_type, x)
+
+
+@rule("Elu", "ThresholdedRelu")
+def with_alpha(g: Context, x: ir.Value, *, alpha: float = 1.0) -> ir.Value:
+    return g.op(g.node.op_type, x, alpha=alpha)
+
+
+@rule("LeakyRelu")
+def leaky_relu(g: Context, x: ir.Value, *, alpha: float = 0.01) -> ir.Value:
+    return g.op("LeakyRelu", x, alpha=alpha)
+
+
+@rule("Selu")
+def selu(
+    g: Context, x: ir.Value, *, alpha: float = 1.67326319217681, gamma: float = 1.05070102214813
+) -> ir.Value:
+    return g.op("Selu", x, alpha=alpha, gamma=gamma)
+
+
+@rule("Celu")
+def celu(g: Context, x: ir.Value, *, alpha: float = 1.0) -> ir.Value:
+    if alpha == 1:
+        return g.op("Elu", x, alpha=1)
+    below = g.mul(g.sub(g.op("Exp", g.div(g.op("Min", x, 0), alpha)), 1), alpha)
+    return g.add(g.op("Relu", x), below)
+
+
+@rule("HardSigmoid")
+def hard_sigmoid(g: Context, x: ir.Value, *, alpha: float = 0.2, beta: float = 0.5) -> ir.Value:
+    return g.op("HardSigmoid", x, alpha=alpha, beta=beta)
+
+
+@rule("HardSwish")
+def hard_swish(g: Context, x: ir.Value) -> ir.Value:
+    return g.mul(x, hard_sigmoid(g, x, alpha=1 / 6))
+
+
+@rule("Gelu")
+def gelu(g: Context, x: ir.Value, *, approximate: str = "none") -> ir.Value:
+    if approximate not in ("none", "tanh"):
+        raise Refusal(f"its approximation {approximate!r} is neither 'none' nor 'tanh'")
+    return g.op("Gelu" if approximate == "tanh" else "GeluErf", x)
+
+
+@rule("Swish")
+def swish(g: Context, x: ir.Value, *, alpha: float = 1.0) -> ir.Value:
+    return g.op("Swish", x) if alpha == 1 else g.mul(x, g.op("Sigmoid", g.mul(x, alpha)))
+
+
+@rule("Mish")
+def mish(g: Context, x: ir.Value) -> ir.Value:
+    return g.mul(x, g.op("Tanh", g.op("Softplus", x)))
+
+
+@rule("Shrink")
+def shrink(g: Context, x: ir.Value, *, bias: float = 0.0, lambd: float = 0.5) -> ir.Value:
+    real = x if dtype(x).kind == "f" else g.cast(x, F32)
+    above = g.where(g.op("Greater", real, lambd), g.sub(real, bias), 0)
+    return g.cast(g.where(g.op("Less", real, -lambd), g.add(real, bias), above), dtype(x))
+
+
+@rule("PRelu")
+def prelu(g: Context, x: ir.Value, slope: ir.Value) -> ir.Value:
+    alpha = scalar(slope)
+    if alpha is not None and dtype(x).kind == "f":
+        return g.op("LeakyRelu", x, alpha=alpha)
+    return g.add(g.op("Relu", x), g.mul(g.op("Min", x, 0), slope))
+
+
+@rule("Dropout")
+def dropout(
+    g: Context,
+    x: ir.Value,
+    ratio: ir.Value | float | None = None,
+    training_mode: ir.Value | None = None,
+    *,
+    seed: int = 0,
+) -> ir.Value | tuple[ir.Value, ir.Value]:
+    never_drops = isinstance(ratio, ir.Value) and scalar(ratio) == 0
+    may_train = training_mode and not never_drops and g.number(training_mode, "training_mode")
+    if may_train and (ratio is None or g.number(ratio, "ratio")):
+        raise Refusal("it is random in training mode", "Export the model in evaluation mode.")
+    if not g.wants(1):
+        return x
+    return x, g.full(dims(x), 1, BOOL if g.opset >= 10 else dtype(x))
+
+
+@rule("Softmax", "LogSoftmax", "Hardmax")
+def softmax_of_flattened(g: Context, x: ir.Value, *, axis: int = 1) -> ir.Value:
+    """Before opset 13, the axes from `axis` on count as one."""
+    axis = wrap_axis(axis, rank(x))
+    rows = g.reshape(x, (*dims(x)[:axis], math.prod(dims(x)[axis:])))
+    return g.reshape(softmax(g, rows), dims(x))
+
+
+@rule("Softmax", "LogSoftmax", "Hardmax", since=13)
+def softmax(g: Context, x: ir.Value, *, axis: int = -1) -> ir.Value:
+    if 0 in dims(x):
+        return x
+    rows = g.move_axis(x, axis, -1)
+    last = rank(x) - 1
+    if g.node.op_type == "Hardmax":
+        winner = g.op("ArgMax", rows, axis=last, keepdims=1)
+        rows = g.cast(g.op("Equal", winner, np.arange(dims(rows)[last], dtype=I64)), dtype(x))
+    else:
+        rows = g.op(g.node.op_type, rows, axis=last)
+    return g.move_axis(rows, -1, axis)

@@ -1,0 +1,95 @@
+"""Elementwise mathematics."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import onnx_ir as ir
+
+from ipu_bridge.dialect.values import F16, F32, F64, constant, dtype, scalar
+from ipu_bridge.lowering.registry import Context, rule
+
+
+@rule("Abs", "Neg", "Sign", "Ceil", "Floor", "Reciprocal", "Sqrt", "Exp", "Log", "Erf")
+@rule("Sin", "Cos", "Tan", "Asin", "Acos", "Atan")
+@rule("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh")
+def unary(g: Context, x: ir.Value) -> ir.Value:
+    return g.op(g.node.op_type, x)
+
+
+@rule("Add", "Sub", "Mul", "Div")
+def binary(g: Context, a: ir.Value, b: ir.Value) -> ir.Value:
+    return g.op(g.node.op_type, a, b)
+
+
+@rule("Round")
+def round_(g: Context, x: ir.Value) -> ir.Value:
+    return g.op("NearbyInt", x)
+
+
+@rule("Max", "Min")
+def extreme(g: Context, *terms: ir.Value) -> ir.Value:
+    return functools.reduce(functools.partial(g.op, g.node.op_type), terms)
+
+
+@rule("Sum")
+def sum_(g: Context, *terms: ir.Value) -> ir.Value:
+    return functools.reduce(g.add, terms)
+
+
+@rule("Mean")
+def mean(g: Context, *terms: ir.Value) -> ir.Value:
+    return g.div(sum_(g, *terms), len(terms)) if len(terms) > 1 else terms[0]
+
+
+@rule("Pow")
+def power(g: Context, base: ir.Value, exponent: ir.Value) -> ir.Value:
+    element = dtype(base)
+    known = constant(exponent)
+    if known is not None:
+        with np.errstate(invalid="ignore", over="ignore"):
+            fits = np.array_equal(known.astype(element), known)
+    else:
+        fits = dtype(exponent) == element
+    if fits or element == F32 or "f" not in (element.kind, dtype(exponent).kind):
+        return g.op("Pow", base, g.cast(exponent, element))
+    if element == F16:
+        return g.cast(g.op("Pow", g.cast(base, F32), g.cast(exponent, F32)), F16)
+    with g.full_precision():
+        return g.cast(g.op("Pow", g.cast(base, F64), g.cast(exponent, F64)), element)
+
+
+@rule("Mod")
+def modulo(g: Context, a: ir.Value, b: ir.Value, *, fmod: int = 0) -> ir.Value:
+    if fmod or dtype(a).kind != "f":
+        return g.op("Mod", a, b, fmod=fmod)
+    # Opset 11 has only the truncating remainder for floats.
+    rest = g.op("Mod", a, b, fmod=1)
+    opposed = g.op("Less", g.mul(g.op("Sign", rest), g.op("Sign", b)), 0)
+    return g.where(opposed, g.add(rest, b), rest)
+
+
+@rule("Clip")
+def clip(
+    g: Context,
+    x: ir.Value,
+    min: ir.Value | float | None = None,
+    max: ir.Value | float | None = None,
+) -> ir.Value:
+    """The bounds are attributes before opset 11."""
+    low, high = (_bound(g, x, given) for given in (min, max))
+    floor = -np.inf if low is None else scalar(low)
+    ceiling = np.inf if high is None else scalar(high)
+    is_static = floor is not None and ceiling is not None and floor <= ceiling
+    if is_static and dtype(x) in (F16, F32) and (low or high):
+        return g.op("Clip", x, floor if low else None, ceiling if high else None)
+    x = g.op("Max", x, low) if low else x
+    return g.op("Min", x, high) if high else x
+
+
+def _bound(g: Context, x: ir.Value, given: ir.Value | float | None) -> ir.Value | None:
+    if isinstance(given, ir.Value):
+        return g.reshape(given, ())
+    with np.errstate(over="ignore"):
+        return None if given is None else g.const(given, dtype(x))
