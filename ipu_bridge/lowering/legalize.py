@@ -39,7 +39,9 @@ _Attributes = Mapping[str, Any]
 _Results = Sequence[ir.Value]
 
 # These see the order of their operands; the others treat uint32 and int32 bits alike.
-_ORDERING = frozenset("Less Greater Max Min ReduceMax ReduceMin ArgMax ArgMin TopK".split())
+_ORDERING = frozenset(
+    ["Less", "Greater", "Max", "Min", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "TopK"]
+)
 _SELECTING_POOLS = frozenset({"MaxPool", "GlobalMaxPool"})
 _SUMS_OF_PRODUCTS = frozenset({"Conv", "ConvTranspose"})
 

@@ -93,3 +93,21 @@ def _bound(g: Context, x: ir.Value, given: ir.Value | float | None) -> ir.Value 
         return g.reshape(given, ())
     with np.errstate(over="ignore"):
         return None if given is None else g.const(given, dtype(x))
+
+
+@rule("Log1p")
+def log1p(g: Context, x: ir.Value) -> ir.Value:
+    """Near zero, 1 + x would round x away."""
+    near_zero = g.op("Less", g.op("Abs", x), 0.5)
+    small = g.where(near_zero, x, 0)
+    precise = g.mul(g.op("Atanh", g.div(small, g.add(small, 2))), 2)
+    return g.where(near_zero, precise, g.op("Log", g.add(x, 1)))
+
+
+@rule("Expm1")
+def expm1(g: Context, x: ir.Value) -> ir.Value:
+    """Near zero, exp(x) - 1 would cancel."""
+    near_zero = g.op("Less", g.op("Abs", x), 0.5)
+    tangent = g.op("Tanh", g.mul(g.where(near_zero, x, 0), 0.5))
+    precise = g.div(g.mul(tangent, 2), g.sub(1, tangent))
+    return g.where(near_zero, precise, g.sub(g.op("Exp", x), 1))
