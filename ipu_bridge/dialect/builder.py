@@ -16,8 +16,10 @@ from ipu_bridge.dialect.operators import DATA, OPERATORS, STATIC_FLOATS, STATIC_
 from ipu_bridge.dialect.shapes import broadcast, infer
 from ipu_bridge.dialect.values import (
     F32,
+    I8,
     I32,
     I64,
+    U8,
     Array,
     Dims,
     DType,
@@ -112,7 +114,10 @@ class Builder:
         if all(0 in shape for _, shape in results):
             return [self.const(np.empty(shape, element)) for element, shape in results]
         data = [constant(value) for value in inputs]
-        if any(v and d is None for v, d in zip(inputs, data, strict=True)):
+        # An Expand that only adds an axis keeps 8-bit weights from being folded into floats.
+        is_barrier = op_type == "Expand" and inputs[0] and results[0][1] == (1, *dims(inputs[0]))
+        is_barrier = is_barrier and results[0][0] in (I8, U8)
+        if is_barrier or any(v and d is None for v, d in zip(inputs, data, strict=True)):
             return self.emit(op_type, inputs, attrs, results)
         # Repeating one operand in a Concat is growth too, so only distinct ones count.
         operand_bytes = sum({id(d): d.nbytes for d in data if d is not None}.values())

@@ -6,6 +6,7 @@ Every result wraps around as 32-bit hardware would, so the same code serves for 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -93,9 +94,18 @@ def matmul(g: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
         for j, y in enumerate(right[: 4 - i]):
             partial = g.cast(g.op("MatMul", x, y), I32)
             terms.append(g.mul(partial, 256 ** (i + j)) if i + j else partial)
-    parts = g.split(functools.reduce(g.add, terms), [1] * chunks, -3)
-    total = functools.reduce(g.add, parts)
-    return g.reshape(total, (*dims(total)[:-3], *dims(total)[-2:]))
+    by_chunk = functools.reduce(g.add, terms)
+    result = total(g, "Add", by_chunk, [rank(by_chunk) - 3])
+    return g.reshape(result, (*dims(result)[:-3], *dims(result)[-2:]))
+
+
+def total(g: Builder, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+    """The sum (Add) or product (Mul) over axes, which stay with size 1, by repeated halving."""
+    for axis in axes:
+        while (length := dims(x)[axis]) > 1:
+            first, second, odd = g.split(x, [length // 2, length // 2, length % 2], axis)
+            x = g.concat([g.op(op_type, first, second), odd], axis)
+    return x
 
 
 def _bytes(g: Builder, x: ir.Value) -> list[ir.Value]:
@@ -128,7 +138,7 @@ def running(
 
     if length == 0:
         return x
-    total = delayed(x, 1) if exclusive else x
+    result = delayed(x, 1) if exclusive else x
     for level in range((length - 1).bit_length()):
-        total = g.op(op_type, total, delayed(total, 2**level))
-    return total
+        result = g.op(op_type, result, delayed(result, 2**level))
+    return result

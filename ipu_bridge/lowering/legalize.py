@@ -40,8 +40,9 @@ _Results = Sequence[ir.Value]
 
 # These see the order of their operands; the others treat uint32 and int32 bits alike.
 _ORDERING = frozenset(
-    ["Less", "Greater", "Max", "Min", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "TopK"]
+    {"Less", "Greater", "Max", "Min", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "TopK"}
 )
+_TOTALS = {"ReduceSum": "Add", "ReduceProd": "Mul"}
 _SELECTING_POOLS = frozenset({"MaxPool", "GlobalMaxPool"})
 _SUMS_OF_PRODUCTS = frozenset({"Conv", "ConvTranspose"})
 
@@ -57,6 +58,11 @@ def _legalize_node(g: Builder, node: ir.Node) -> _Results | None:
     element = _data_dtype(op_type, inputs)
     if op_type == "Pad" and element != F32 and len(operands(node)) == 3:
         return _pad_with_value(g, inputs, attrs)
+    if op_type in _TOTALS and element.kind in "iu" and (op_type, element) != ("ReduceSum", I32):
+        # ONNX Runtime's integer reductions saturate; its Add and Mul wrap around.
+        total = integers.total(g, _TOTALS[op_type], g.cast(operands(node)[0], I32), attrs["axes"])
+        total = integers.wrap(g, total, element) if element.itemsize < 4 else total
+        return [g.reshape(g.cast(total, element), dims(node.outputs[0]))]
     is_linear_half = op_type == "Resize" and element == F16 and attrs.get("mode") == "linear"
     if element in OPERATORS[op_type].dtypes and not is_linear_half:
         return None

@@ -14,7 +14,6 @@ from ipu_bridge.dialect.values import (
     F32,
     I8,
     I32,
-    I64,
     U8,
     DType,
     constant,
@@ -112,10 +111,8 @@ def dynamic_quantize(g: Context, x: ir.Value) -> tuple[ir.Value, ir.Value, ir.Va
 
 
 def _kept_from_folding(g: Context, weight: ir.Value) -> ir.Value:
-    """The builder and PopART both fold a Cast of a constant; PopART never folds an Expand."""
-    shape = (1, *dims(weight))
-    operands = [weight, g.const(shape, I64)]
-    return g.reshape(g.emit("Expand", operands, {}, [(dtype(weight), shape)])[0], dims(weight))
+    """The builder and PopART both fold a Cast of a constant; neither folds this Expand."""
+    return g.reshape(g.op("Expand", weight, (1, *dims(weight))), dims(weight))
 
 
 def _spread(g: Context, parameter: ir.Value, x: ir.Value, axis: int, block_size: int) -> ir.Value:
