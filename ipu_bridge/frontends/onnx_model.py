@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from ipu_bridge.collector import collection_paused
 from ipu_bridge.errors import FileError
 from ipu_bridge.files import checked_size
 from ipu_bridge.frontends.external_data import ExternalData
@@ -36,6 +37,7 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
         raise FileError(f"{label} is not an ONNX model, or is truncated or damaged.") from error
 
 
+@collection_paused()
 def from_proto(proto: onnx.ModelProto, path: Path | None = None) -> ir.Model:
     """The result shares nothing with `proto`, which is left as it was."""
     label = str(path or "The model")
@@ -47,7 +49,10 @@ def from_proto(proto: onnx.ModelProto, path: Path | None = None) -> ir.Model:
         raise FileError(f"{label} has sparse initializers. Export it with dense weights.")
     try:
         model = ir.serde.deserialize_model(proto)
+        for info, value in zip(proto.graph.input, model.graph.inputs, strict=True):
+            ir.serde.deserialize_value_info_proto(info, value)  # over a vaguer entry as an output
         for graph in _graphs(model):
+            _check_intact(graph, label)
             _normalize(graph, label)
         _limit_inlining(model, label)
         _load_tensors(model, ExternalData(path), label)
@@ -61,6 +66,19 @@ def from_proto(proto: onnx.ModelProto, path: Path | None = None) -> ir.Model:
 
 def _graphs(model: ir.Model) -> list[ir.Graph]:
     return [model.graph, *(function.graph for function in model.functions.values())]
+
+
+def _check_intact(graph: ir.Graph, label: str) -> None:
+    values = [*graph.inputs, *graph.outputs, *graph.initializers.values()]
+    texts: list[object] = [graph.name, *graph.opset_imports]
+    for node in graph.all_nodes():
+        texts += [node.name, node.op_type, node.domain, *node.attributes]
+        if any(a.type == ir.AttributeType.UNDEFINED for a in node.attributes.values()):
+            raise FileError(f"{label} is damaged: an attribute of {node.op_type!r} has no type.")
+        values += filter(None, (*node.inputs, *node.outputs))
+    # Protobuf hands over text that is not UTF-8 as bytes.
+    if any(isinstance(text, bytes) for text in (*texts, *(value.name for value in values))):
+        raise FileError(f"{label} is damaged: a name in it is not UTF-8 text.")
 
 
 def _normalize(graph: ir.Graph, label: str) -> None:

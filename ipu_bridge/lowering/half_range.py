@@ -11,12 +11,15 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.operators import ELEMENTWISE, MOVEMENT
+from ipu_bridge.dialect.operators import MOVEMENT
 from ipu_bridge.dialect.values import F32, HALF_MAX, Array, constant, dtype, scalar
 
 _SMALLEST_NORMAL = 2.0**-14
 _SURELY_A_MASK = 1e9
 _SUMS = frozenset({"ReduceSum", "ReduceMean", "GlobalAveragePool", "AveragePool"})
+_TELL_TINY_FROM_ZERO = frozenset(
+    ["Sqrt", "Log", "Reciprocal", "Pow", "Sign", "Equal", "Less", "Greater", "Mod"]
+)
 _PASS_MASKS_ON = MOVEMENT | {"Add", "Sub", "Mul", "Neg", "Where", "Max", "Min", "Clip", "Cast"}
 _KEEP_MAGNITUDE = (
     (_PASS_MASKS_ON - {"Mul"})
@@ -26,11 +29,13 @@ _KEEP_MAGNITUDE = (
 
 
 def nodes_needing_range(graph: ir.Graph) -> set[ir.Node]:
-    masking = _feeding_only_softmax(graph)
+    masking, sensitive = _feeding_only_softmax(graph), _sensitive_near_zero(graph)
     needing: set[ir.Node] = set()
     wide: set[ir.Value] = set()
     for node in graph:
-        source = _is_summed_square(node) or _has_extreme_constant(node, node in masking)
+        source = _is_summed_square(node) or _has_extreme_constant(
+            node, node in masking, node in sensitive
+        )
         if source or not wide.isdisjoint(node.inputs):
             needing.add(node)
             if source or _keeps_magnitude(node):
@@ -56,6 +61,20 @@ def _feeding_only_softmax(graph: ir.Graph) -> set[ir.Node]:
     return found
 
 
+def _sensitive_near_zero(graph: ir.Graph) -> set[ir.Node]:
+    """Nodes where a tiny constant is an epsilon, and not merely a small bias."""
+    found: set[ir.Node] = set()
+    values: set[ir.Value | None] = set(graph.outputs)
+    for node in reversed(graph):
+        passes_on = _keeps_magnitude(node) and not values.isdisjoint(node.outputs)
+        if passes_on or node.op_type in _TELL_TINY_FROM_ZERO:
+            found.add(node)
+            values.update(node.inputs)
+        elif node.op_type == "Div":
+            values.add(node.inputs[1])
+    return found
+
+
 def _is_summed_square(node: ir.Node) -> bool:
     square = node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
     power = node.op_type == "Pow" and (scalar(node.inputs[1]) or 0) > 1
@@ -70,7 +89,7 @@ def _is_summed(value: ir.Value) -> bool:
     )
 
 
-def _has_extreme_constant(node: ir.Node, feeds_softmax: bool) -> bool:
+def _has_extreme_constant(node: ir.Node, feeds_softmax: bool, sensitive: bool) -> bool:
     if node.op_type == "Resize":
         return False
     for index, value in enumerate(node.inputs):
@@ -80,7 +99,7 @@ def _has_extreme_constant(node: ir.Node, feeds_softmax: bool) -> bool:
         low, high = _finite_range(data)
         if _overflows(node.op_type, index, low, high, feeds_softmax):
             return True
-        if _underflows(node, index, data, max(-low, high)):
+        if _underflows(node, index, data, max(-low, high), sensitive):
             return True
     return False
 
@@ -101,10 +120,10 @@ def _overflows(op_type: str, index: int, low: float, high: float, feeds_softmax:
     return below or above
 
 
-def _underflows(node: ir.Node, index: int, data: Array, largest: float) -> bool:
+def _underflows(node: ir.Node, index: int, data: Array, largest: float, sensitive: bool) -> bool:
     """Small entries beside large ones, and small biases, are lost without harm."""
     if (node.op_type, index) == ("Div", 1):
         return bool(((data != 0) & (np.abs(data) < _SMALLEST_NORMAL)).any())
-    is_epsilon = node.op_type in ELEMENTWISE and (data.size == 1 or data.min() == data.max())
+    is_epsilon = sensitive and data.min() == data.max()
     is_factor = node.op_type in ("Mul", "MatMul", "Gemm", "Conv", "ConvTranspose") and index < 2
     return (is_epsilon or is_factor) and 0 < largest < _SMALLEST_NORMAL

@@ -3,30 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.names import UniqueNames
 from ipu_bridge.dialect.operators import RESERVED_NAME_PARTS
 from ipu_bridge.dialect.values import Origin, dims, dtype, operands, origins, source_names
-
-
-class UniqueNames:
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
-        self._repeats: Counter[str] = Counter()
-
-    def __call__(self, wish: str) -> str:
-        if any(part in wish for part in RESERVED_NAME_PARTS):
-            wish = re.sub("_+", ".", wish)
-        name = wish
-        while name in self._taken:
-            self._repeats[wish] += 1
-            name = f"{wish}.{self._repeats[wish]}"
-        self._taken.add(name)
-        return name
 
 
 def finalize_names(graph: ir.Graph, outputs: Sequence[str]) -> None:
@@ -34,7 +18,9 @@ def finalize_names(graph: ir.Graph, outputs: Sequence[str]) -> None:
     _give_outputs_their_own_nodes(graph, outputs)
     wishes = {value: value.name or "input" for value in graph.inputs}
     wishes.update(zip(graph.outputs, outputs, strict=True))
-    constants = dict.fromkeys(v for node in graph for v in operands(node) if v.const_value is not None)
+    constants = dict.fromkeys(
+        v for node in graph for v in operands(node) if v.const_value is not None
+    )
     results = [(node, value) for node in graph for value in node.outputs if value not in wishes]
     # Real names go first, so that an invented one never takes the place of one.
     wishes.update((value, value.name) for value in constants if value.name)
@@ -46,7 +32,8 @@ def finalize_names(graph: ir.Graph, outputs: Sequence[str]) -> None:
 
     value_name, node_name = UniqueNames(), UniqueNames()
     for value, wish in wishes.items():
-        value.name = value_name(wish)
+        reserved = any(part in wish for part in RESERVED_NAME_PARTS)
+        value.name = value_name(re.sub("_+", ".", wish) if reserved else wish)
     for value in constants:
         graph.register_initializer(value)
     for node in graph:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ipu_bridge.collector import collection_paused
 from ipu_bridge.dialect.operators import GRAPHCORE, IR_VERSION, OPSET
 from ipu_bridge.dialect.values import Array, Dims
 from ipu_bridge.dialect.verify import verify
@@ -34,6 +35,7 @@ class Lowered:
     outputs: list[Port]
 
 
+@collection_paused()
 def lower(
     source: ir.Model, shapes: Mapping[str, Dims], constants: Mapping[str, Array], options: Options
 ) -> Lowered:

@@ -30,7 +30,11 @@ def has_function_body(definition: defs.OpSchema) -> bool:
 
 
 def function_body(
-    definition: defs.OpSchema, opset: int, node: ir.Node, inputs: Inputs, attrs: Mapping[str, ir.Attr]
+    definition: defs.OpSchema,
+    opset: int,
+    node: ir.Node,
+    inputs: Inputs,
+    attrs: Mapping[str, ir.Attr],
 ) -> ir.Function | None:
     """The operator written in simpler ones, with the schema's defaults as the function's."""
 
@@ -73,14 +77,20 @@ def result_types(
     }
     try:
         found = onnx.shape_inference.infer_node_outputs(definition, probe, types, small)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         found = {}
-    infos = (helper.make_value_info(name, found.get(name, onnx.TypeProto())) for name in probe.output)
+    infos = (
+        helper.make_value_info(name, found.get(name, onnx.TypeProto())) for name in probe.output
+    )
     return [static_type(ir.serde.deserialize_value_info_proto(info, None)) for info in infos]
 
 
 def static_type(value: ir.Value) -> tuple[DType, Dims] | None:
-    if isinstance(value.type, ir.TensorType) and value.shape is not None and value.shape.is_static():
+    if (
+        isinstance(value.type, ir.TensorType)
+        and value.shape is not None
+        and value.shape.is_static()
+    ):
         return dtype(value), dims(value)
     return None
 

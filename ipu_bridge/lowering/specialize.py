@@ -68,6 +68,8 @@ def specialize(
         value = _as_output(declared, item)
         element = BF16 if declared.dtype == ir.DataType.BFLOAT16 else dtype(value)
         outputs.append(Port(declared.name or "", dims(value), element))
+        if declared.name and declared.name not in source_names(value):
+            source_names(value).append(declared.name)
         if 0 not in dims(value):
             graph.outputs.append(value)
     _check_kept(options.keep_fp32, sweep.seen)

@@ -55,7 +55,7 @@ class Sweep(Context):
         """Lower what `outputs` need, given the values of the source's inputs."""
         self._items.update(bound)
         self._chosen.update(outputs)
-        self.seen.update(map(self._origin, self._source.graph))
+        self.seen.update(o for node in self._source.graph for o in self._origins(node))
         nodes = traversal.needed_nodes(self._source.graph, outputs)
         for node in nodes:
             known = len(self._problems)
@@ -95,14 +95,15 @@ class Sweep(Context):
             raise _Abandoned
         return [self._lookup(value) for value in body.outputs]
 
-    def _origin(self, node: ir.Node) -> Origin:
+    def _origins(self, node: ir.Node) -> tuple[Origin, ...]:
+        """A frontend that translates another format has noted its own operator."""
         name = node.name or next((value.name for value in node.outputs if value.name), "")
-        return Origin(self._scope.prefix + name, node.op_type)
+        return (*node.meta.get("origins", ()), Origin(self._scope.prefix + name, node.op_type))
 
     def _visit(self, node: ir.Node) -> None:
         scope = self._scope
         self.node, self.opset = node, scope.opsets.get(node.domain, 1)
-        self.origins = scope.callers if scope.builtin else (self._origin(node), *scope.callers)
+        self.origins = scope.callers if scope.builtin else (*self._origins(node), *scope.callers)
         self.seen.add(self.origins[0])
         self._visits += 1
         try:
@@ -127,7 +128,9 @@ class Sweep(Context):
         if function is None and not (definition or is_extension):
             raise Refusal(f"opset {self.opset} of {node.domain or 'ai.onnx'} has no such operator")
         if self._unknown.intersection(node.inputs):
-            if function is None and not (rule or (definition and schemas.has_function_body(definition))):
+            if function is None and not (
+                rule or (definition and schemas.has_function_body(definition))
+            ):
                 raise rules.no_rule(node.op_type)
             raise _Abandoned
         inputs, attrs = self._inputs(node), self._attributes(node)
@@ -163,7 +166,9 @@ class Sweep(Context):
     ) -> list[Item]:
         defaults = {name: a for name, a in function.attributes.items() if a.value is not None}
         opsets = {**self._scope.opsets, **function.opset_imports}
-        inner = _Scope(opsets, {**defaults, **attrs}, self.origins, depth=self._scope.depth, **scope)
+        inner = _Scope(
+            opsets, {**defaults, **attrs}, self.origins, depth=self._scope.depth, **scope
+        )
         return self._inline(function.graph, inputs, inner)
 
     def _inputs(self, node: ir.Node) -> list[Item]:

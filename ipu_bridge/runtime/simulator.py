@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge import _native
+from ipu_bridge.collector import collection_paused
 from ipu_bridge.dialect.operators import ELEMENTWISE, INDICES, MOVEMENT, OPERATORS
 from ipu_bridge.dialect.standard import StandardGraph
 from ipu_bridge.dialect.values import (
@@ -21,6 +22,7 @@ from ipu_bridge.dialect.values import (
     F32,
     HALF_MAX,
     I32,
+    I64,
     Array,
     DType,
     attributes,
@@ -41,6 +43,7 @@ _CARRY_INFINITY = (ELEMENTWISE | MOVEMENT | {"LogSoftmax", "MaxPool", "TopK", "C
 
 
 class SimulatorSession:
+    @collection_paused()
     def __init__(self, graph: ir.Graph) -> None:
         translation = Translation()
         self._inputs = [translation.input(value) for value in graph.inputs]
@@ -101,7 +104,11 @@ class Translation:
         attrs = attributes(node)
         if node.op_type == "Cast":
             attrs["to"] = onnx_code(_held_as(dtype(node.outputs[0])))
+        # The lowest int32 divided by -1 would trap the host's processor.
+        traps = node.op_type in ("Div", "Mod") and dtype(node.outputs[0]) == I32
+        inputs = [self.out.cast(name, I64) for name in inputs] if traps else inputs
         results = self.out.dialect(node.op_type, inputs, attrs, [dims(v) for v in node.outputs])
+        results = [self.out.cast(results[0], I32)] if traps else results
         for value, name in zip(node.outputs, results, strict=False):
             if dtype(value).kind == "f" and self._may_give_infinity(node):
                 self._maybe_infinite.add(value)
@@ -141,7 +148,9 @@ class Translation:
     def _rounded(self, name: str, node: ir.Node, value: ir.Value) -> str:
         out = self.out
         if node.op_type not in _NEVER_OVERFLOW:
-            clipped = out.op("Clip", name, out.constant(-HALF_MAX, F32), out.constant(HALF_MAX, F32))
+            clipped = out.op(
+                "Clip", name, out.constant(-HALF_MAX, F32), out.constant(HALF_MAX, F32)
+            )
             if value in self._maybe_infinite:
                 clipped = out.op("Where", self._truly_infinite(name, node), name, clipped)
             name = clipped

@@ -147,6 +147,9 @@ def test_damage_only_ever_gives_our_errors(changes):
     data = bytearray(SMALL)
     for position, byte in changes:
         data[position] = byte
-    with pytest.raises(ipu_bridge.Error):
-        model = ipu_bridge.compile(bytes(data))
-        model.run({"no such input": X})
+    try:
+        results = ipu_bridge.compile(bytes(data)).run({"x": normal(1, 2, 4, 4)})
+    except ipu_bridge.Error as error:
+        assert changes and str(error)
+    else:
+        assert all(isinstance(result, np.ndarray) for result in results.values())

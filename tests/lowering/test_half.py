@@ -77,3 +77,8 @@ def test_an_input_beyond_half_is_clamped_with_a_warning(caplog):
     model = ipu_bridge.compile(parse("g (float[1] x) => (y) { y = Neg(x) }"), precision="fp16")
     assert model(np.float32([1e6])) == -65504
     assert "'x' has values beyond half precision" in caplog.text
+
+
+def test_a_tiny_bias_is_not_taken_for_an_epsilon():
+    text = "g (float[8] x) => (y) { a = Add(x, tiny) y = Tanh(a) }"
+    assert full_ops(in_half(text, {"x": normal(8)}, tiny=1e-6)) == []
