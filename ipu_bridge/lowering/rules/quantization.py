@@ -53,7 +53,7 @@ def quantize(
         if zero_point and not _is_zero(zero_point):
             levels = g.add(levels, _spread(g, _as(g, zero_point, F32), x, axis, block_size))
         if _is_integer(target):
-            limits = ml_dtypes.iinfo(target)
+            limits = ml_dtypes.iinfo(target)  # type: ignore[no-untyped-call]
             levels = g.op("Clip", levels, int(limits.min), int(limits.max))
         if target in COMPUTABLE:
             return g.cast(levels, target)
