@@ -24,10 +24,13 @@ def to_iarray(tensor: object) -> IArray:
         return IArray(tensor)
     if isinstance(tensor, IArray):
         return tensor
-    if _is_tensor_of("paddle", tensor):
+    if _is_instance(tensor, "paddle", "Tensor"):
         return _from_paddle(tensor)
-    if _is_tensor_of("torch", tensor):
+    if _is_instance(tensor, "torch", "Tensor"):
         return _from_torch(tensor)
+    if _is_instance(tensor, "paddle.base.core", "DenseTensor"):  # The static graph's tensor.
+        _refuse_lod(tensor)
+        return _from_paddle(sys.modules["paddle"].Tensor(tensor))
     return IArray(tensor)
 
 
@@ -36,26 +39,30 @@ def from_numpy_like(example: object) -> Callable[[npt.NDArray[Any]], Any]:
 
     The tensor shares the result's memory. For anything but Paddle and PyTorch it is the result.
     """
-    if _is_tensor_of("paddle", example):
+    if _is_instance(example, "paddle", "Tensor"):
         return _to_paddle
-    if _is_tensor_of("torch", example):
+    if _is_instance(example, "torch", "Tensor"):
         return _to_torch
     return _unchanged
 
 
-def _is_tensor_of(framework: str, value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get(framework), "Tensor", ()))
+def _is_instance(value: object, module: str, class_name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
 
 
 def _from_paddle(tensor: Any) -> IArray:
     if not tensor.is_dense():
         raise InputError("The paddle.Tensor is sparse or distributed; make it dense first")
-    if tensor.get_tensor().lod():
+    _refuse_lod(tensor.get_tensor())
+    return IArray(tensor.detach())  # Paddle exports no tensor that wants a gradient.
+
+
+def _refuse_lod(dense_tensor: Any) -> None:
+    if dense_tensor.lod():
         raise InputError(
-            "The paddle.Tensor has LoD (sequences of different lengths), but an IPU needs fixed "
+            "The Paddle tensor has LoD (sequences of different lengths), but an IPU needs fixed "
             "shapes; pad the sequences to one length"
         )
-    return IArray(tensor.detach())
 
 
 def _from_torch(tensor: Any) -> IArray:
@@ -69,8 +76,11 @@ def _unchanged(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
 
 def _to_paddle(array: npt.NDArray[Any]) -> Any:
     array = _shareable(array)
-    # This also refuses uint16, which Paddle would silently read as bfloat16.
-    convert_dtype(array.dtype.name, "numpy", "paddle")
+    if array.dtype == np.uint16:
+        raise InputError(
+            "Paddle would read a uint16 result as bfloat16; pass NumPy arrays to get NumPy results"
+        )
+    convert_dtype(array.dtype.name, "numpy", "paddle")  # Refuses a type that Paddle lacks.
     paddle = sys.modules["paddle"]
     if _is_from_ml_dtypes(array):
         return paddle.from_dlpack(_bits(array)).view(array.dtype.name)
