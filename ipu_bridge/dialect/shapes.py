@@ -369,4 +369,6 @@ def _recurrent_shapes(gates: int, states: int) -> _ShapeRule:
     return shapes
 
 
-_RULES.update(LSTM=_recurrent_shapes(4, 2), GRU=_recurrent_shapes(3, 1), RNN=_recurrent_shapes(1, 1))
+_RULES.update(
+    LSTM=_recurrent_shapes(4, 2), GRU=_recurrent_shapes(3, 1), RNN=_recurrent_shapes(1, 1)
+)

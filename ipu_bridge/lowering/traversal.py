@@ -57,7 +57,9 @@ def cut_advice(
             crossing += inputs
             tail.update(node.outputs)
     top_level = {value for node in nodes for value in node.outputs} - tail
-    cut = [v.name for v in dict.fromkeys([*outputs, *crossing]) if v in top_level and is_computed(v)]
+    cut = [
+        v.name for v in dict.fromkeys([*outputs, *crossing]) if v in top_level and is_computed(v)
+    ]
     if not cut:
         return "Compute it on the host, or export the model without it."
     return f"Compile with outputs={cut} and compute the rest on the host."

@@ -11,10 +11,17 @@ for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")
 
 RANDOM = frozenset(
-    "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike".split()
+    [
+        "Bernoulli",
+        "Multinomial",
+        "RandomNormal",
+        "RandomNormalLike",
+        "RandomUniform",
+        "RandomUniformLike",
+    ]
 )
-_DATA_DEPENDENT = frozenset("Compress ImageDecoder NonMaxSuppression NonZero Unique".split())
-_TEXT = frozenset("RegexFullMatch StringConcat StringNormalizer StringSplit".split())
+_DATA_DEPENDENT = frozenset(["Compress", "ImageDecoder", "NonMaxSuppression", "NonZero", "Unique"])
+_TEXT = frozenset(["RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"])
 
 
 def no_rule(op_type: str) -> Refusal:

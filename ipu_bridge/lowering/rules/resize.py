@@ -249,7 +249,7 @@ def _native_linear(
         # PopART aligns corners to the unrounded product of size and scale, so it must be whole.
         aligned = transformation == "align_corners"
         scale = np.float32(a.resized / a.size) if aligned else a.scale
-        if scale * a.size < a.resized:
+        if float(scale) * a.size < a.resized:  # in float32 or float64, the size must come out
             scale = np.nextafter(scale, np.float32(np.inf))
         if int(scale * a.size) != a.resized or (aligned and a.resized == 1 != scale * a.size):
             return None
