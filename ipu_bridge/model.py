@@ -10,7 +10,7 @@ from typing import Any
 
 from ipu_bridge import _native
 from ipu_bridge.dialect.values import Array, Dims
-from ipu_bridge.errors import InputError, OptionError
+from ipu_bridge.errors import CompileError, InputError, OptionError
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.executable.onnx_export import export_onnx
 from ipu_bridge.executable.signature import Signature, TensorSpec
@@ -100,7 +100,9 @@ class Model:
 
     def _in_order(self, inputs: Mapping[str, Any]) -> list[Any]:
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
-            raise InputError(f"Expected a dict of inputs, got {type(inputs).__name__}. {self._takes()}")
+            raise InputError(
+                f"Expected a dict of inputs, got {type(inputs).__name__}. {self._takes()}"
+            )
         tensors = [inputs[name] for name in self._input_names if name in inputs]
         if not len(inputs) == len(tensors) == len(self._input_names):
             unknown = [f"Unknown input {n!r}." for n in inputs if n not in self._input_names]
@@ -123,6 +125,15 @@ class Model:
                 self._programs.move_to_end(shapes)
             return self._programs.get(shapes)
 
+    def _compiled(self, shapes: Shapes) -> Executable:
+        try:
+            return self._compile(shapes)
+        except CompileError as error:
+            # Only now: exporters also give one name to dimensions that may well differ.
+            if conflict := self._signature.conflict(shapes):
+                raise InputError(f"{conflict} {self._takes()}") from error
+            raise
+
     def _program(self, shapes: Shapes) -> Program:
         if program := self._cached(shapes):
             return program
@@ -138,7 +149,7 @@ class Model:
                     "pad inputs to a few fixed shapes.",
                     dict(zip(self._input_names, shapes, strict=True)),
                 )
-            program = Program(self._compile(shapes), self._device)
+            program = Program(self._compiled(shapes), self._device)
             with self._cache_lock:
                 self._programs[shapes] = program
                 if len(self._programs) > MAX_CACHED_SHAPES:

@@ -144,3 +144,10 @@ def test_results_share_no_memory_with_inputs_or_later_results():
         result[:] = 7
     assert (x == 1).all()
     assert_close(model(x)[2], normal(600))
+
+
+def test_inputs_that_disagree_on_a_named_dimension():
+    model = ipu_bridge.compile(parse("g (float[N,3] a, float[N,3] b) => (y) { y = Add(a, b) }"))
+    with pytest.raises(ipu_bridge.InputError, match="'N' is 2 in the input 'a', but 4 in 'b'"):
+        model(normal(2, 3), normal(4, 3))
+    assert model(normal(1, 3), normal(4, 3)).shape == (4, 3)

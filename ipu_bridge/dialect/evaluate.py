@@ -12,12 +12,30 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.dialect.broadcasts import unrepeated
+from ipu_bridge.dialect.operators import ELEMENTWISE
 from ipu_bridge.dialect.standard import StandardGraph
 from ipu_bridge.dialect.values import F32, I64, Array, Dims, DType
 from ipu_bridge.errors import Refusal
 
 
 def evaluate(
+    op_type: str,
+    inputs: Sequence[Array | None],
+    attrs: Mapping[str, Any],
+    results: Sequence[tuple[DType, Dims]],
+) -> list[Array]:
+    if op_type in ELEMENTWISE:
+        cores = [None if data is None else unrepeated(data) for data in inputs]
+        ((element, shape),) = results
+        smaller = np.broadcast_shapes(*(core.shape for core in cores if core is not None))
+        if smaller != shape:
+            (core,) = _compute(op_type, cores, attrs, [(element, smaller)])
+            return [np.broadcast_to(core, shape)]
+    return _compute(op_type, inputs, attrs, results)
+
+
+def _compute(
     op_type: str,
     inputs: Sequence[Array | None],
     attrs: Mapping[str, Any],

@@ -47,7 +47,9 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def _append(file: BinaryIO, location: str, tensor: ir.TensorProtocol, stored: onnx.TensorProto) -> None:
+def _append(
+    file: BinaryIO, location: str, tensor: ir.TensorProtocol, stored: onnx.TensorProto
+) -> None:
     stored.data_location = onnx.TensorProto.EXTERNAL
     for key, value in (("location", location), ("offset", file.tell()), ("length", tensor.nbytes)):
         stored.external_data.add(key=key, value=str(value))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,20 @@ class Signature:
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+
+    def conflict(self, shapes: Sequence[tuple[int, ...]]) -> str | None:
+        """A sentence on a named dimension to which these input shapes give two sizes."""
+        first: dict[str, tuple[int, str]] = {}
+        for spec, shape in zip(self.inputs, shapes, strict=True):
+            for name, size in zip(spec.shape or (), shape, strict=False):
+                if isinstance(name, str) and name.isidentifier():  # "?" names nothing
+                    expected, where = first.setdefault(name, (size, spec.name))
+                    if size != expected:
+                        return (
+                            f"The dimension {name!r} is {expected} in the input {where!r}, "
+                            f"but {size} in {spec.name!r}."
+                        )
+        return None
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -51,13 +52,14 @@ class ExternalData:
         relative = PureWindowsPath(location)  # splits at either kind of slash
         path = self._model_path.parent.joinpath(*relative.parts)
         inside = not relative.anchor and ".." not in relative.parts
-        if not inside or not any(map(path.resolve().is_relative_to, _homes(self._model_path))):
+        target = Path(os.path.realpath(path))  # Path.resolve raises on a loop of links
+        if not inside or not any(map(target.is_relative_to, _homes(self._model_path))):
             raise FileError(
                 f"The external data of {weight!r} is at {location!r}, outside the model's folder. "
                 "Keep the data file beside the model."
             )
         checked_size(path, "the external data")
-        return path.resolve()
+        return target
 
 
 def _homes(model_path: Path) -> list[Path]:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
-from ipu_bridge import _native
+from ipu_bridge.dialect.broadcasts import converted
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.operators import DATA, MOVEMENT, OPERATORS
 from ipu_bridge.dialect.rewrite import rewrite
@@ -94,6 +94,5 @@ class _Conversion:
             if data is None:
                 self._converted[value] = g.cast(value, element)
             else:  # the conversion saturates, which is what clamps a mask
-                converted = _native.IArray(data).astype(element).numpy()
-                self._converted[value] = g.const(converted, name=value.name)
+                self._converted[value] = g.const(converted(data, element), name=value.name)
         return self._converted[value]

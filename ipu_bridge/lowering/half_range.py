@@ -4,6 +4,9 @@ Half precision spans 6e-5 to 65504 at full accuracy. Three things in ordinary mo
 huge constants, tiny ones (epsilons), and sums of squares (variances and norms). A node that meets
 one stays in float32, and so does what follows, up to the operator that brings the range back.
 Attention masks are the exception: only their sign matters, so they are clamped.
+
+Half precision also counts exactly only to 2048, so arithmetic on converted integers (positions,
+time steps, a quantised product's sums) stays in float32 until it meets an activation or a layer.
 """
 
 from __future__ import annotations
@@ -11,8 +14,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.operators import MOVEMENT
-from ipu_bridge.dialect.values import F32, HALF_MAX, Array, constant, dtype, scalar
+from ipu_bridge.dialect.broadcasts import unrepeated
+from ipu_bridge.dialect.operators import ELEMENTWISE, MOVEMENT
+from ipu_bridge.dialect.values import F32, HALF_MAX, Array, constant, dims, dtype, operands, scalar
 
 _SMALLEST_NORMAL = 2.0**-14
 _SURELY_A_MASK = 1e9
@@ -26,6 +30,7 @@ _KEEP_MAGNITUDE = (
     | _SUMS
     | {"Abs", "Relu", "Sqrt", "Reciprocal", "Pow", "ReduceMax", "ReduceMin", "MaxPool"}
 )
+_CARRY_INTEGERS = ELEMENTWISE | MOVEMENT | {"ReduceSum", "ReduceMean", "CumSum"}
 
 
 def nodes_needing_range(graph: ir.Graph) -> set[ir.Node]:
@@ -40,7 +45,25 @@ def nodes_needing_range(graph: ir.Graph) -> set[ir.Node]:
             needing.add(node)
             if source or _keeps_magnitude(node):
                 wide.update(value for value in node.outputs if dtype(value) == F32)
-    return needing
+    return needing | _integer_arithmetic(graph, masking)
+
+
+def _integer_arithmetic(graph: ir.Graph, masking: set[ir.Node]) -> set[ir.Node]:
+    found: set[ir.Node] = set()
+    values: set[ir.Value] = set()
+    for node in graph:
+        if node in masking or dtype(node.outputs[0]) != F32:
+            continue
+        floats = [v for v in operands(node) if dtype(v).kind == "f" and constant(v) is None]
+        first = operands(node)[0]
+        starts = node.op_type == "Cast" and dtype(first).kind in "iu" and dtype(first).itemsize > 1
+        is_outer_product = node.op_type in ("MatMul", "Gemm") and dims(first)[-1] == 1
+        carries = is_outer_product or node.op_type in _CARRY_INTEGERS
+        if starts or (carries and floats and values.issuperset(floats)):
+            found.add(node)
+            if node.op_type not in ("Sin", "Cos"):
+                values.update(node.outputs)
+    return found
 
 
 def _keeps_magnitude(node: ir.Node) -> bool:
@@ -96,6 +119,7 @@ def _has_extreme_constant(node: ir.Node, feeds_softmax: bool, sensitive: bool) -
         data = constant(value)
         if data is None or data.dtype != F32 or not data.size:
             continue
+        data = unrepeated(data)
         low, high = _finite_range(data)
         if _overflows(node.op_type, index, low, high, feeds_softmax):
             return True

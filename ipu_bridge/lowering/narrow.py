@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge import _native
+from ipu_bridge.dialect.broadcasts import converted
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.operators import (
     DATA,
@@ -60,10 +60,11 @@ class _Narrowing:
         self._done: dict[ir.Value, ir.Value] = {}
 
     def constant(self, g: Builder, value: ir.Value) -> ir.Value:
-        if dtype(value) in NARROWER and value not in self._done:
+        wide = stored(value)
+        if wide is not None and dtype(value) in NARROWER and value not in self._done:
             element = NARROWER[dtype(value)]
             try:
-                data = _native.IArray(stored(value)).astype(element).numpy()
+                data = converted(wide, element)
             except InputError as error:
                 raise Refusal(
                     f"a constant does not fit the device's {element} ({str(error).rstrip('.')})",

@@ -19,6 +19,7 @@ from ipu_bridge.lowering.half import to_half
 from ipu_bridge.lowering.legalize import legalize
 from ipu_bridge.lowering.naming import finalize_names
 from ipu_bridge.lowering.narrow import narrow
+from ipu_bridge.lowering.repeats import shrink_repeated_constants
 from ipu_bridge.lowering.specialize import Port, specialize
 from ipu_bridge.options import Options
 
@@ -62,6 +63,8 @@ def lower(
         *half,
         # Last of the rewrites: only now is it known which dtype each operator meets.
         legalize,
+        # After everything that reads or folds constants.
+        shrink_repeated_constants,
         remove_dead_nodes,
         merge_duplicates,
         functools.partial(finalize_names, outputs=[p.name for p in outputs if 0 not in p.shape]),

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -104,16 +105,32 @@ class Translation:
         attrs = attributes(node)
         if node.op_type == "Cast":
             attrs["to"] = onnx_code(_held_as(dtype(node.outputs[0])))
-        # The lowest int32 divided by -1 would trap the host's processor.
-        traps = node.op_type in ("Div", "Mod") and dtype(node.outputs[0]) == I32
-        inputs = [self.out.cast(name, I64) for name in inputs] if traps else inputs
-        results = self.out.dialect(node.op_type, inputs, attrs, [dims(v) for v in node.outputs])
-        results = [self.out.cast(results[0], I32)] if traps else results
+        results = self._arithmetic(node, inputs, attrs)
         for value, name in zip(node.outputs, results, strict=False):
             if dtype(value).kind == "f" and self._may_give_infinity(node):
                 self._maybe_infinite.add(value)
             rounds = dtype(value) == F16 and not operator.exact
             self._names[value] = self._rounded(name, node, value) if rounds else name
+
+    def _arithmetic(self, node: ir.Node, inputs: list[str], attrs: dict[str, Any]) -> list[str]:
+        """int32 wraps around, also where ONNX Runtime's does not."""
+        out, shapes = self.out, [dims(value) for value in node.outputs]
+
+        def in_int64(*names: str) -> str:
+            wide = [out.cast(name, I64) for name in names]
+            return out.cast(out.dialect(node.op_type, wide, attrs, shapes)[0], I32)
+
+        is_int32 = dtype(node.outputs[0]) == I32
+        if is_int32 and node.op_type in ("Div", "Mod"):
+            # The lowest int32 divided by -1 would trap the host's processor.
+            return [in_int64(*inputs)]
+        if is_int32 and node.op_type == "ReduceSum":
+            # ONNX Runtime sums in doubles and saturates. Sums of 16-bit halves stay exact.
+            base = out.constant(2**16, I32)
+            high = out.op("Div", inputs[0], base)
+            low = out.op("Sub", inputs[0], out.op("Mul", high, base))
+            return [out.op("Add", out.op("Mul", in_int64(high), base), in_int64(low))]
+        return out.dialect(node.op_type, inputs, attrs, shapes)
 
     def _name(self, value: ir.Value) -> str:
         if value not in self._names:

@@ -153,3 +153,12 @@ def test_damage_only_ever_gives_our_errors(changes):
         assert changes and str(error)
     else:
         assert all(isinstance(result, np.ndarray) for result in results.values())
+
+
+def test_external_data_that_links_to_itself(tmp_path):
+    source = parse("g (float[600] x) => (y) { y = Add(x, w) }", w=normal(600))
+    onnx.save(source, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
+    (tmp_path / "w.bin").unlink()
+    (tmp_path / "w.bin").symlink_to("w.bin")
+    with pytest.raises(ipu_bridge.FileError, match="Cannot read the external data"):
+        ipu_bridge.compile(tmp_path / "m.onnx")

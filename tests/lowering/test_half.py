@@ -82,3 +82,21 @@ def test_an_input_beyond_half_is_clamped_with_a_warning(caplog):
 def test_a_tiny_bias_is_not_taken_for_an_epsilon():
     text = "g (float[8] x) => (y) { a = Add(x, tiny) y = Tanh(a) }"
     assert full_ops(in_half(text, {"x": normal(8)}, tiny=1e-6)) == []
+
+
+@pytest.mark.parametrize("product", ["Mul", "MatMul"])
+def test_rotary_angles_of_late_positions_are_not_rounded(product):
+    text = f"""g (int64[3,1] position, float[3,4] x) => (y) {{
+        p = Cast<to=1>(position)  angle = {product}(p, rates)  s = Sin(angle)  y = Mul(x, s) }}"""
+    source = parse(text, rates=[[1.0, 0.3162, 0.1, 0.03162]])
+    feeds = {"position": np.array([[777], [4097], [100_000]]), "x": normal(3, 4)}
+    model = assert_matches(source, feeds, precision="fp16", tolerance=2e-3)
+    assert lowered_graph(model).outputs[0].dtype.numpy() == np.float16
+
+
+def test_a_large_integer_is_scaled_before_it_is_rounded():
+    text = "g (int32[1,2] n) => (y) { f = Cast<to=1>(n)  s = Div(f, unit)  y = MatMul(s, w) }"
+    source = parse(text, unit=1000.0, w=normal(2, 2))
+    feeds = {"n": np.int32([[100_000, 4097]])}
+    model = assert_matches(source, feeds, precision="fp16", tolerance=2e-3)
+    assert lowered_graph(model).outputs[0].dtype.numpy() == np.float16

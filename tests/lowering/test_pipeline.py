@@ -19,7 +19,8 @@ def test_shape_arithmetic_folds_away():
     model = parse(
         """g (float[a,b,c] x) => (y) {
             s = Shape(x)  head = Slice(s, zero, one)  tail = Shape<start=1>(x)
-            size = ReduceProd(tail)  target = Concat<axis=0>(head, size)  y = Reshape(x, target) }""",
+            size = ReduceProd(tail)  target = Concat<axis=0>(head, size)
+            y = Reshape(x, target) }""",
         zero=[0],
         one=[1],
     )

@@ -68,3 +68,12 @@ def test_integer_division_by_zero_is_an_error_and_overflow_wraps(op):
 def test_zero_padding_before_max_pool_stays_zero():
     text = "g (float[1,1,3,3] x) => (y) { p = Pad(x, pads) y = MaxPool<kernel_shape=[2,2]>(p) }"
     assert_matches(parse(text, pads=[0, 0, 1, 1] * 2), {"x": -np.ones((1, 1, 3, 3), np.float32)})
+
+
+@pytest.mark.parametrize("length", [1, 3, 2**22 + 2**20 + 1])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_int32_sum_wraps_around(length, sign):
+    x = sign * np.random.default_rng(0).integers(2**31 - 99, 2**31, (1, length), np.int32)
+    source = parse(f"g (int32[1,{length}] x) => (y) {{ y = ReduceSum(x, axes) }}", axes=[1])
+    expected = x.sum(1, np.int32, keepdims=True)
+    np.testing.assert_array_equal(ipu_bridge.compile(source)(x), expected, strict=True)
