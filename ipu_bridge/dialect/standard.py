@@ -64,7 +64,7 @@ class StandardGraph:
         tensor.dims.extend(array.shape)
         tensor.data_location = onnx.TensorProto.EXTERNAL
         tensor.external_data.add(key="location", value=name)
-        self._referenced[name] = np.require(array, requirements="CA")
+        self._referenced[name] = np.require(array, requirements=["C", "A"])
         return name
 
     def ints(self, numbers: Sequence[int]) -> str:

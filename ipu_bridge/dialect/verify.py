@@ -102,9 +102,9 @@ def _operand_faults(node: ir.Node, operator: Operator) -> Iterator[str]:
             yield f"operand {index} of {node.op_type} is empty, which PopART mishandles"
     if node.op_type == "Pad" and len(data := operands(node)) > 2 and dtype(data[0]) != F32:
         yield "PopART pads only float32 data with a value"
-    if node.op_type == "Resize" and attributes(node).get("mode") == "linear":
-        if dtype(node.outputs[0]) != F32:
-            yield "PopART interpolates only float32 data"
+    interpolates = node.op_type == "Resize" and attributes(node).get("mode") == "linear"
+    if interpolates and dtype(node.outputs[0]) != F32:
+        yield "PopART interpolates only float32 data"
 
 
 def _casts_positions(node: ir.Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import numpy as np
 import onnx
@@ -43,7 +43,7 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
         proto.opset_import.add(domain=domain, version=version)
     proto.functions.extend(map(ir.serde.serialize_function, model.functions.values()))
     view = ir.GraphView(graph.inputs, graph.outputs, nodes=graph, name=graph.name)
-    ir.serde.serialize_graph_into(proto.graph, view)
+    ir.serde.serialize_graph_into(proto.graph, cast(ir.GraphViewProtocol, view))
     return proto
 
 

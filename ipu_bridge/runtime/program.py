@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from ipu_bridge import _native
-from ipu_bridge.dialect.values import Array, Dims, dtype
+from ipu_bridge.dialect.values import Array, Dims, DType, dtype
 from ipu_bridge.errors import InputError
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.executable.signature import TensorSpec
@@ -50,7 +50,7 @@ class Program:
         return [
             np.empty(cast(Dims, spec.shape), spec.dtype)
             if _is_empty(spec)
-            else _native.IArray(next(returned)).astype(spec.dtype).numpy()
+            else _native.IArray(next(returned)).astype(cast(DType, spec.dtype)).numpy()
             for spec in self.executable.signature.outputs
         ]
 

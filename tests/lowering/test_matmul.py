@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,6 +27,16 @@ def test_gemm(trans_a, trans_b, bias, constant):
     a, b = normal(*(3, 2) if trans_a else (2, 3)), normal(*(4, 3) if trans_b else (3, 4))
     weights = [Const(w) if constant else w for w in (b, normal(*bias))]
     check_op("Gemm", a, *weights, transA=int(trans_a), transB=int(trans_b), alpha=0.5, beta=-2.0)
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="needs opset 29")
+@pytest.mark.parametrize("trans_a", [0, 1])
+@pytest.mark.parametrize("shape", [(3,), (2, 3, 3), (2, 1, 3, 3), (0, 3, 3)])
+def test_gemm_of_any_rank(shape, trans_a):
+    a, b, c = normal(*shape), normal(4, 3), normal(4)
+    expected = 0.5 * (a.mT if trans_a and a.ndim > 1 else a) @ b.T + c
+    attrs = {"transA": trans_a, "transB": 1, "alpha": 0.5}
+    check_op("Gemm", a, Const(b), Const(c), opset=29, reference=lambda *_: [expected], **attrs)
 
 
 def test_determinant_pivots():

@@ -113,7 +113,8 @@ def _bias(
             hidden = False if dtype(mask) == BOOL else -math.inf
             mask = g.concat([mask, g.full(missing, hidden, dtype(mask))], -1)
         if dtype(mask) == BOOL:
-            mask, allowed = None, [*allowed, mask]
+            allowed = [*allowed, mask]
+            mask = None
     if not allowed:
         return mask
     visible = functools.reduce(functools.partial(g.op, "And"), allowed)

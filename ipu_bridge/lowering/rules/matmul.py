@@ -12,6 +12,7 @@ from ipu_bridge.dialect.values import F32, I64, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 
+_GEMM_OF_ANY_RANK = 29  # the opset from which A need not be a matrix
 _MAX_DETERMINANT_SIZE = 64  # the elimination is unrolled
 
 
@@ -39,9 +40,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> ir.Value:
-    if rank(a) != 2 or rank(b) != 2:
+    is_left_valid = rank(a) >= 1 if g.opset >= _GEMM_OF_ANY_RANK else rank(a) == 2
+    if not is_left_valid or rank(b) != 2:
         raise Refusal(f"its operands have shapes {dims(a)} and {dims(b)}, but must be matrices")
-    a = g.transpose(a, [1, 0]) if transA else a
+    a = g.move_axis(a, -1, -2) if transA and rank(a) > 1 else a
     b = g.transpose(b, [1, 0]) if transB else b
     y = _scaled(g, matmul(g, a, b), alpha)
     return y if c is None or beta == 0 else g.add(y, _scaled(g, c, beta))

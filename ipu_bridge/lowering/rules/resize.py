@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,7 +17,7 @@ from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.traversal import run_time_leaves
 
 _CROP = "tf_crop_and_resize"
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
     "floor": np.floor,
@@ -155,7 +155,7 @@ def _changed(g: Context, axes: Sequence[_Axis]) -> list[_Axis]:
     g.reserve([sum(a.resized for a in axes)], F64)
     if all(a.resized == a.size and a.roi == (0, 1) for a in axes):
         return []
-    changed = [a for a in axes if (a.resized, a.scale, a.roi) != (a.size, 1, (0, 1))]
+    changed = [a for a in axes if a.resized != a.size or a.scale != 1 or a.roi != (0, 1)]
     return sorted(changed, key=lambda a: (float(a.scale), -a.index))
 
 
