@@ -105,7 +105,6 @@ template <int Size> PlaneCopier chooseForSize(const Plane &plane) {
   case -Size: return copySteppedRows<Size, -1>;
   case 0: return copySteppedRows<Size, 0>;
   case 2 * Size: return tiledIfTransposed<copySteppedRows<Size, 2>>(plane);
-  case 3 * Size: return tiledIfTransposed<copySteppedRows<Size, 3>>(plane);
   default: return tiledIfTransposed<copyRows<Size>>(plane);
   }
 }

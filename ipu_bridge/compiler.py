@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -18,7 +17,7 @@ from ipu_bridge.executable.signature import Signature, TensorSpec
 from ipu_bridge.lowering.pipeline import lower
 from ipu_bridge.lowering.specialize import chosen_outputs, host_dtype
 from ipu_bridge.model import Model, Shapes, checked_input
-from ipu_bridge.options import Options, names
+from ipu_bridge.options import Options, as_shape, names
 from ipu_bridge.runtime import devices
 
 
@@ -39,7 +38,8 @@ def compile(
     and again for each new shape.
 
     Args:
-        source: an ONNX model as a path, bytes or a ModelProto.
+        source: the path of an ONNX file or of a Paddle file, prefix or folder; ONNX as bytes or a
+            ModelProto; a `paddle.nn.Layer`; or a `torch.nn.Module`.
         input_shapes: shapes by input name, to fix free dimensions.
         example_inputs: tensors, in order or by name, whose shapes do the same.
         constant_inputs: tensors by input name, built into the graph; they leave the signature.
@@ -50,7 +50,9 @@ def compile(
     """
     options = Options(precision, names("keep_fp32", keep_fp32), names("outputs", outputs))
     chosen = devices.choose(device)
-    model = frontends.read(source)
+    model = frontends.read(source, example_inputs, input_shapes, options.outputs)
+    if frontends.is_live(source):  # it was captured at these shapes
+        example_inputs = input_shapes = None
     declared = {
         value.name or "": replace(_declared(value), dtype=host_dtype(value, "input"))
         for value in model.graph.inputs
@@ -110,7 +112,7 @@ def _with_shapes(
         option, shapes = "example_inputs", _example_shapes(specs, examples)
     fixed = dict(specs)
     for name, given in shapes.items():
-        shape = _as_shape(name, given)
+        shape = as_shape(name, given)
         if fault := specs[name].mismatch(shape):
             raise OptionError(f"{option}: the input {name!r} {fault}.")
         fixed[name] = replace(specs[name], shape=shape)
@@ -129,11 +131,3 @@ def _example_shapes(specs: Mapping[str, TensorSpec], examples: Any) -> dict[str,
     return {name: checked_input(specs[name], tensor).shape() for name, tensor in named.items()}
 
 
-def _as_shape(name: str, given: Any) -> Dims:
-    try:
-        shape = tuple(map(operator.index, given))
-    except TypeError:
-        shape = (-1,)
-    if not all(0 <= size < 2**31 for size in shape):
-        raise OptionError(f"The shape of {name!r} must be a tuple of sizes; got {given!r}.")
-    return shape

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,3 +38,13 @@ def names(option: str, given: Any) -> tuple[str, ...]:
     if not all(isinstance(item, str) for item in items):
         raise OptionError(f"{option} must be a name or a list of names; got {given!r}.")
     return items
+
+
+def as_shape(name: str, given: Any) -> tuple[int, ...]:
+    try:
+        shape = tuple(map(operator.index, given))
+    except TypeError:
+        shape = (-1,)
+    if not all(0 <= size < 2**31 for size in shape):
+        raise OptionError(f"The shape of {name!r} must be a tuple of sizes; got {given!r}.")
+    return shape

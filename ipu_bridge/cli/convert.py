@@ -1,0 +1,28 @@
+"""Convert a model to standard ONNX, with its free dimensions kept."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+
+from ipu_bridge.cli import flags
+from ipu_bridge.cli.progress import progress
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Paddle model's file, prefix or folder")
+    text = "the ONNX file to write; default: the model's name, in the working directory"
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=text)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ipu_bridge import frontends
+    from ipu_bridge.executable.onnx_export import export_onnx
+
+    arguments.output = arguments.output or Path(f"{Path(arguments.model).resolve().stem}.onnx")
+    flags.refuse_overwriting_model(arguments)
+    with progress("Converting"):
+        export_onnx(frontends.read(arguments.model, mapped=True), arguments.output)
+    written = str(arguments.output)
+    print(json.dumps({"written": written}) if arguments.json else f"Wrote {written}.")

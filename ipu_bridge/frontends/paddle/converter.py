@@ -1,0 +1,231 @@
+"""Apply the rules to a Paddle program, giving standard ONNX."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import keyword
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from ipu_bridge.dialect.names import UniqueNames
+from ipu_bridge.dialect.values import Array, new_constant
+from ipu_bridge.errors import CompileError, Problem, Refusal
+from ipu_bridge.frontends.paddle import rules  # noqa: F401 (it fills RULES)
+from ipu_bridge.frontends.paddle.emitter import OPSET, Emitter
+from ipu_bridge.frontends.paddle.program import (
+    Block,
+    Literal,
+    MalformedProgram,
+    Operand,
+    Operation,
+    Program,
+    TensorType,
+)
+from ipu_bridge.frontends.paddle.registry import RULES
+
+_IR_VERSION = 9
+_WAY_OUT = "Write that layer with other operators, or end the model before it with outputs=."
+
+# Attributes about placement, debugging and the choice of kernel. None changes a result.
+_BOOKKEEPING = frozenset(
+    """place stop_gradient struct_name name op_role op_role_var op_namescope op_callstack op_device
+    origin_id with_quant_attr force_cpu place_type is_test use_cudnn use_mkldnn use_onednn
+    use_quantizer mkldnn_data_type onednn_data_type exhaustive_search workspace_size_MB
+    force_fp32_output x_data_format y_data_format Scale_in Scale_out Scale_x Scale_y Scale_weights
+    Scale_in_eltwise fuse_brelu_threshold out_threshold is_inplace""".split()
+)
+
+
+def convert(program: Program, weights: Mapping[str, Array], ends: Sequence[str] = ()) -> ir.Model:
+    """With `ends`, those variables are the outputs, and what follows them is not converted."""
+    results = list(ends) or program.main.results
+    converter = _Converter(program, results)
+    inputs = [converter.bind(name, ir.Value()) for name in program.main.arguments]
+    for name, data in weights.items():
+        weight = converter.bind(name, new_constant(data, name))
+        weight.meta["parameter"] = "frozen" if name in program.frozen else "learnt"
+    outputs = converter.inline(Block([], program.main.operations, results))
+    if converter.problems:
+        raise CompileError(converter.problems)
+    return _assembled(converter.nodes, inputs, outputs, list(ends) or program.output_names)
+
+
+class _Converter(Emitter):
+    def __init__(self, program: Program, results: Sequence[str]) -> None:
+        super().__init__()
+        self.problems: list[Problem] = []
+        self._types = program.types
+        self._values: ChainMap[str, Any] = ChainMap()
+        self._read = {*results, *(n for op in program.main.operations for n in _reads(op))}
+        self.operation = Operation("", [], [], {}, "")
+
+    def declared(self, result: int = 0) -> TensorType | None:
+        return self._types.get(next(_names(self.operation.outputs[result : result + 1]), ""))
+
+    def wants(self, result: int) -> bool:
+        return not self._read.isdisjoint(_names(self.operation.outputs[result : result + 1]))
+
+    def bind(self, name: str, value: Any) -> Any:
+        """Gives the value Paddle's name and type, unless it has them already."""
+        self._values[name] = value
+        if isinstance(value, ir.Value) and not value.name and value.const_value is None:
+            value.name = name
+            if kind := self._types.get(name):
+                value.dtype = value.dtype or ir.DataType.from_numpy(kind.dtype)
+                value.shape = ir.Shape([None if size < 0 else size for size in kind.shape])
+        return value
+
+    def inline(self, block: Block, arguments: Sequence[ir.Value] = ()) -> list[ir.Value]:
+        outer, self._values = self.operation, self._values.new_child()
+        try:
+            for name, value in zip(block.arguments, arguments, strict=True):
+                self.bind(name, value)
+            for operation in _needed(block):
+                self._convert(operation)
+            return [self._operand(name) for name in block.results]
+        finally:
+            self.operation, self._values = outer, self._values.parents
+
+    def _convert(self, operation: Operation) -> None:
+        self.operation = operation
+        try:
+            self._apply(operation)
+            return
+        except Refusal as refusal:
+            cause, way_out = refusal.cause, refusal.way_out or _WAY_OUT
+        except Exception as error:
+            # Rules assume a valid operator. An invalid one fails there in any number of ways.
+            cause, way_out = f"it is malformed ({type(error).__name__}: {error})", _WAY_OUT
+            if self.problems:  # or it only stumbled over the stand-in for an earlier failure
+                cause = ""
+        if cause:
+            self.problems.append(Problem(operation.name, operation.type, cause, way_out))
+        for name in _names(operation.outputs):
+            self.bind(name, ir.Value())
+
+    def _apply(self, operation: Operation) -> None:
+        function = RULES.get(operation.type)
+        if function is None:
+            raise Refusal("this Paddle operator is not supported")
+        accepted = _keywords(function)
+        given = {n + "_" * keyword.iskeyword(n): v for n, v in operation.attributes.items()}
+        if unknown := sorted(given.keys() - accepted - _BOOKKEEPING):
+            raise Refusal(f"{unknown[0]}={given[unknown[0]]!r} is not supported")
+        attributes = {name: value for name, value in given.items() if name in accepted}
+        found = function(self, *map(self._operand, operation.inputs), **attributes)
+        results = found if isinstance(found, tuple) else (found,)
+        for index, output in enumerate(operation.outputs):
+            result = results[index] if index < len(results) else None
+            if result is None:
+                if self.wants(index) and not self._is_written_back(operation, output):
+                    raise Refusal(f"its result {index} is used, which is not supported")
+            elif isinstance(output, list):
+                for name, part in zip(output, result, strict=True):
+                    self.bind(name, part)
+            elif output is not None:
+                self.bind(output, result)
+
+    def _is_written_back(self, operation: Operation, output: Operand) -> bool:
+        """A legacy batch norm names its statistics as results too; inference leaves them be."""
+        return output in operation.inputs
+
+    def _operand(self, operand: Operand) -> Any:
+        if isinstance(operand, Literal):
+            return operand.value
+        if isinstance(operand, list):
+            return [self._operand(name) for name in operand]
+        if operand is not None and operand not in self._values:
+            raise MalformedProgram(f"nothing produces {operand!r}")
+        return None if operand is None else self._values[operand]
+
+
+@functools.cache
+def _keywords(function: Callable[..., Any]) -> frozenset[str]:
+    """Those of a decorator's wrapper, and of the rule inside it."""
+    signatures = (inspect.signature(function, follow_wrapped=inner) for inner in (False, True))
+    parameters = (p for signature in signatures for p in signature.parameters.values())
+    return frozenset(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
+
+
+def _names(operands: Iterable[Operand]) -> Iterator[str]:
+    for operand in operands:
+        if isinstance(operand, list):
+            yield from operand
+        elif isinstance(operand, str):
+            yield operand
+
+
+def _reads(operation: Operation) -> Iterator[str]:
+    yield from _names(operation.inputs)
+    for block in operation.blocks:
+        yield from block.results
+        for inner in block.operations:
+            yield from _reads(inner)
+
+
+def _needed(block: Block) -> list[Operation]:
+    needed, operations = set(block.results), []
+    for operation in reversed(block.operations):
+        if not needed.isdisjoint(_names(operation.outputs)):
+            needed.update(_reads(operation))
+            operations.append(operation)
+    return operations[::-1]
+
+
+def _assembled(
+    nodes: list[ir.Node], inputs: list[ir.Value], results: list[ir.Value], names: Sequence[str]
+) -> ir.Model:
+    """Weights become initializers and other constants nodes, so that training can tell them apart."""
+    outputs = []
+    for result, name in zip(results, names, strict=True):
+        if not isinstance(result, ir.Value):
+            raise MalformedProgram(f"its output {name!r} is not a tensor")
+        if result.name != name or result.producer() is None or result in outputs:
+            copy = ir.Value(name=name, type=result.type, shape=result.shape)
+            nodes.append(ir.Node("", "Identity", [result], outputs=[copy], name=name))
+            result = copy
+        outputs.append(result)
+    nodes = _live(nodes, outputs)
+    graph = ir.Graph(inputs, outputs, nodes=nodes, name="paddle", opset_imports={"": OPSET})
+
+    constants = (v for node in graph.all_nodes() for v in node.inputs if v and v.const_value is not None)
+    weights, first = [], nodes[0]
+    for value in dict.fromkeys(constants):
+        if "parameter" in value.meta:
+            weights.append(value)
+        else:
+            literal = ir.node("Constant", [], {"value": value.const_value})
+            graph.insert_before(first, literal)
+            value.replace_all_uses_with(literal.outputs[0])
+
+    value_name, node_name = UniqueNames(), UniqueNames()
+    ports = dict.fromkeys([*inputs, *weights, *outputs])
+    for value in ports:
+        value.name = value_name(value.name or "")
+    for body in (graph, *graph.subgraphs()):
+        for value in (*body.inputs, *(v for node in body for v in node.outputs)):
+            if value not in ports:
+                value.name = value_name(value.name or "")
+                if not (value.is_graph_input() or value.is_graph_output()):
+                    value.type, value.shape = None, None  # ONNX's inference is the better source
+        for node in body:
+            node.name = node_name(node.name or node.op_type)
+    for value in weights:
+        graph.register_initializer(value)
+    return ir.Model(graph, ir_version=_IR_VERSION, producer_name="ipu_bridge")
+
+
+def _live(nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> list[ir.Node]:
+    """Rules ask for sizes and side results that turn out not to be needed."""
+    kept = []
+    for node in reversed(nodes):
+        if any(value.uses() or value in outputs for value in node.outputs):
+            kept.append(node)
+        else:
+            for index in range(len(node.inputs)):
+                node.replace_input_with(index, None)
+    return kept[::-1]

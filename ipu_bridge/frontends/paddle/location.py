@@ -1,0 +1,68 @@
+"""Find a saved model's two files, from either of them, their prefix or their folder."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from ipu_bridge.errors import FileError
+
+_PROGRAM_SUFFIXES = (".json", ".pdmodel")  # Paddle 3's first, where a model was saved in both
+_OLD_PROGRAM, _OLD_WEIGHTS = "__model__", "__params__"
+_PIR_HEAD = re.compile(rb'\s*\{\s*"(base_code|program)"')
+
+
+class ModelFiles(NamedTuple):
+    program: Path
+    weights: Path  # it need not exist: a model without parameters has none
+
+
+def locate(path: Path) -> ModelFiles | None:
+    """None if `path` does not look like a Paddle model."""
+    if path.is_dir():
+        return _in_folder(path)
+    if path.name in (_OLD_PROGRAM, _OLD_WEIGHTS):
+        return ModelFiles(path.with_name(_OLD_PROGRAM), path.with_name(_OLD_WEIGHTS))
+    if path.suffix in _PROGRAM_SUFFIXES and path.exists():
+        return ModelFiles(path, path.with_suffix(".pdiparams"))
+    if path.suffix == ".pdparams":
+        raise FileError(
+            f"{path} holds a layer's state but no program. Load it into the layer and compile "
+            "that, or save the layer with paddle.jit.save."
+        )
+    if path.suffix == ".pdiparams":
+        if found := _with_prefix(path.with_suffix("")):
+            return found
+        raise FileError(f"{path} has no program beside it: {path.stem}.json or {path.stem}.pdmodel.")
+    return None if path.exists() else _with_prefix(path)
+
+
+def _with_prefix(prefix: Path) -> ModelFiles | None:
+    for suffix in _PROGRAM_SUFFIXES:
+        program = Path(f"{prefix}{suffix}")
+        if program.is_file() and (_is_program(program) or not Path(f"{prefix}.pdmodel").exists()):
+            return ModelFiles(program, Path(f"{prefix}.pdiparams"))
+    return None
+
+
+def _in_folder(folder: Path) -> ModelFiles:
+    programs = [path for path in sorted(folder.iterdir()) if _is_program(path)]
+    if len({path.stem for path in programs}) != 1:
+        found = ", ".join(path.name for path in programs) or "no .json, .pdmodel or __model__ program"
+        raise FileError(f"The folder {folder} holds {found}. Give the path of one model file.")
+    program = programs[0]
+    old = program.name == _OLD_PROGRAM
+    return ModelFiles(program, folder / _OLD_WEIGHTS if old else program.with_suffix(".pdiparams"))
+
+
+def _is_program(path: Path) -> bool:
+    """Model folders hold other JSON too, and archives from a Mac add `._` twins."""
+    if path.name.startswith("._") or not path.is_file():
+        return False
+    if path.suffix != ".json":
+        return path.suffix == ".pdmodel" or path.name == _OLD_PROGRAM
+    if path.with_suffix(".pdiparams").exists() and not path.with_suffix(".pdmodel").exists():
+        return True
+    with path.open("rb") as file:
+        return _PIR_HEAD.match(file.read(256)) is not None

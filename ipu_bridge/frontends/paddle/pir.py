@@ -1,0 +1,151 @@
+"""Read Paddle 3's program format, PIR, from its JSON."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from typing import Any
+
+from ipu_bridge import _native
+from ipu_bridge.frontends.paddle.program import (
+    MAX_NESTING,
+    Block,
+    MalformedProgram,
+    Operation,
+    Program,
+    tensor_type,
+)
+
+_NEWEST_VERSION = 4
+_NON_FINITE = {"INF": float("inf"), "-INF": float("-inf"), "NaN": float("nan")}
+_NUMPY_DTYPE_NAMES = {"Undefined(ALL_DTYPE)": None}
+
+
+def read_pir(data: bytes) -> Program:
+    try:
+        document = json.loads(data)
+        if document["base_code"]["magic"] != "pir":
+            raise MalformedProgram("it is not marked as PIR")
+        if (version := document["base_code"]["version"]) > _NEWEST_VERSION:
+            raise MalformedProgram(f"its version is {version}; the newest known is {_NEWEST_VERSION}")
+        return _Reader().read(document["program"]["regions"][0]["blocks"][0])
+    except json.JSONDecodeError as error:
+        raise MalformedProgram(f"its JSON is truncated or damaged ({error})") from error
+    except RecursionError:
+        raise MalformedProgram("its JSON is nested too deeply") from None
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise MalformedProgram(f"its structure is not PIR's ({type(error).__name__}: {error})") from error
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._program = Program()
+        self._names: dict[int, str | list[str]] = {}  # by value id; a list for a list of tensors
+        self._taken: Counter[str] = Counter()
+        self._fetched: list[tuple[int, str, str]] = []
+
+    def read(self, block: Any) -> Program:
+        program = self._program
+        self._taken.update(
+            op["A"][3] if op["#"] == "p" else _attributes(op)["name"]
+            for op in block["ops"]
+            if op["#"] in ("p", "1.data", "1.feed", "1.fetch")
+        )
+        program.main.operations = self._block(block, 0).operations
+        for _, name, variable in sorted(self._fetched):
+            program.output_names.append(name)
+            program.main.results.append(variable)
+        return program
+
+    def _block(self, source: Any, depth: int) -> Block:
+        if depth > MAX_NESTING:
+            raise MalformedProgram(f"its blocks nest more than {MAX_NESTING} deep")
+        block = Block()
+        for argument in source["args"]:
+            block.arguments.append(self._tensor(argument["#"], argument["TT"], self._fresh("argument")))
+        for op in source["ops"]:
+            self._operation(op, block, depth)
+        return block
+
+    def _operation(self, op: Any, block: Block, depth: int) -> None:
+        kind, program = op["#"], self._program
+        if kind == "p":
+            self._parameter(op)
+            return
+        attributes = _attributes(op)
+        inputs: list[Any] = [self._names[i["%"]] if i["%"] else None for i in op["I"]]
+        if kind in ("1.data", "1.feed"):
+            (result,) = op["O"]
+            program.main.arguments.append(self._tensor(result["%"], result["TT"], attributes["name"]))
+        elif kind == "1.fetch":
+            self._fetched.append((attributes["col"], _text(attributes["name"]), _text(inputs[0])))
+        elif kind == "2.yield":
+            block.results = list(map(_text, inputs))
+        elif kind == "0.combine":
+            self._names[op["O"][0]["%"]] = list(map(_text, inputs))
+        elif kind == "0.split":
+            self._names.update(zip((result["%"] for result in op["O"]), inputs[0], strict=True))
+        elif kind == "0.slice":
+            self._names[op["O"][0]["%"]] = inputs[0][attributes["index"]]
+        elif kind != "0.shadow_output":
+            op_type = kind.partition(".")[2].removesuffix("_")
+            name = self._fresh(attributes.pop("struct_name", "/") + op_type)
+            blocks = [self._block(r["blocks"][0], depth + 1) for r in op.get("regions", ())]
+            outputs = [self._result(result, name, i) for i, result in enumerate(op["O"])]
+            block.operations.append(Operation(op_type, inputs, outputs, attributes, name, blocks))
+
+    def _parameter(self, op: Any) -> None:
+        name = self._tensor(op["O"]["%"], op["O"]["TT"], op["A"][3])
+        persistable, stop_gradient, trainable = op["OA"]
+        if not persistable:  # a recurrent layer's dropout state, which holds nothing
+            self._names[op["O"]["%"]] = None  # type: ignore[assignment]
+        else:
+            self._program.parameters.append(name)
+        if stop_gradient or not trainable:
+            self._program.frozen.add(name)
+
+    def _result(self, result: Any, name: str, index: int) -> str | list[str] | None:
+        kind, name = result["TT"], self._fresh(f"{name}:{index}")
+        if kind["#"] == "0.t_vec":
+            parts = [self._tensor(0, item, f"{name}.{i}") for i, item in enumerate(kind["D"])]
+            self._names[result["%"]] = parts
+            return parts
+        return self._tensor(result["%"], kind, name)
+
+    def _tensor(self, value_id: int, kind: Any, name: str) -> str:
+        self._names[value_id] = _text(name)
+        if kind["#"] == "0.t_dtensor":
+            element, shape = kind["D"][:2]
+            dtype = _native.convert_dtype(element["#"].removeprefix("0.t_"), "pir", "numpy")
+            self._program.types[name] = tensor_type(str(dtype), shape)
+        return name
+
+    def _fresh(self, wish: str) -> str:
+        name = wish
+        while self._taken[name]:
+            name = f"{wish}_{self._taken[wish]}"
+            self._taken[wish] += 1
+        self._taken[name] += 1
+        return name
+
+
+def _text(name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError("a tensor's name was expected")
+    return name
+
+
+def _attributes(op: Any) -> dict[str, Any]:
+    return {_text(attribute["N"]): _value(attribute["AT"]) for attribute in op["A"]}
+
+
+def _value(tagged: Any) -> Any:
+    """Widths are ignored: they differ between operators and between releases."""
+    if "VD" in tagged:
+        return _NON_FINITE[tagged["VD"]]
+    kind, data = tagged["#"], tagged.get("D")
+    if kind == "0.a_array":
+        return [_value(item) for item in data]
+    if kind == "1.a_scalar":
+        return data[-1]
+    return _NUMPY_DTYPE_NAMES.get(data, data) if kind == "1.a_dtype" else data

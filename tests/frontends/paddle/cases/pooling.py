@@ -1,0 +1,31 @@
+import paddle.nn.functional as F
+
+from . import case, floats
+
+X, FREE = floats(2, 3, 6, 7) - 1, (0, 2, 3)
+OPTIONS = {
+    "plain": {"kernel_size": 2},
+    "padded": {"kernel_size": 3, "stride": 2, "padding": 1},
+    "ceil": {"kernel_size": 3, "stride": 2, "padding": [1, 0], "ceil_mode": True},
+    "uneven": {"kernel_size": 3, "stride": 1, "padding": [0, 1, 2, 1]},
+    "same": {"kernel_size": 3, "stride": 2, "padding": "SAME"},
+    "last": {"kernel_size": 2, "data_format": "NHWC"},
+}
+
+for name, options in OPTIONS.items():
+    case(name, lambda x, o=options: [F.max_pool2d(x, **o), F.avg_pool2d(x, **o)], X, free=FREE)
+    case(f"{name}_inclusive", lambda x, o=options: F.avg_pool2d(x, exclusive=False, **o), X)
+case("window_past_the_end", lambda x: F.max_pool2d(x, 1, 2, ceil_mode=True).clip(-9), X, free=FREE)
+case("divisor", lambda x: F.avg_pool2d(x, 2, divisor_override=3), X)
+case("one_axis", lambda x: [F.max_pool1d(x, 2), F.avg_pool1d(x, 3, 1, 1), F.adaptive_avg_pool1d(x, 4)], X[..., 0])
+case("three_axes", lambda x: [F.max_pool3d(x, 2), F.avg_pool3d(x, 2, 1, 1), F.adaptive_avg_pool3d(x, 2)], X[None])
+for size in (1, (3, 7), (4, 3), (8, 9)):
+    case(
+        f"adaptive_{size}",
+        lambda x, s=size: [F.adaptive_avg_pool2d(x, s), F.adaptive_max_pool2d(x, s), F.adaptive_max_pool2d(x, s, True)],
+        X,
+        free=FREE,
+    )
+case("indices", lambda x: F.max_pool2d(x, 3, 2, 1, return_mask=True), X, free=FREE)
+case("unpool", lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_mask=True), 2), X)
+case("lp", lambda x: [F.lp_pool2d(x, 2, 2), F.lp_pool2d(x.abs(), 3, 3, 2, 1)], X, legacy=False)
