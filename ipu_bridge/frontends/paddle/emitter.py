@@ -14,7 +14,17 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge import _native
-from ipu_bridge.dialect.values import BOOL, I64, DType, Origin, constant, dtype, new_constant, onnx_code, rank
+from ipu_bridge.dialect.values import (
+    BOOL,
+    I64,
+    DType,
+    Origin,
+    constant,
+    dtype,
+    new_constant,
+    onnx_code,
+    rank,
+)
 from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.program import Block, Operation, TensorType
 
@@ -25,10 +35,18 @@ Ints = ir.Value | Sequence[ir.Value | int] | int
 Number = ir.Value | float
 
 _RESULT_DTYPES = {
-    **dict.fromkeys("Equal Less LessOrEqual Greater GreaterOrEqual IsNaN IsInf".split(), BOOL),
-    **dict.fromkeys("Shape Size ArgMax ArgMin NonZero NonMaxSuppression".split(), I64),
+    **dict.fromkeys(
+        ["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "IsNaN", "IsInf"], BOOL
+    ),
+    **dict.fromkeys(["Shape", "Size", "ArgMax", "ArgMin", "NonZero", "NonMaxSuppression"], I64),
 }
-_TYPED_BY_OPERAND = {"Where": 1, "OneHot": 2, "CastLike": 1, "QuantizeLinear": 2, "DequantizeLinear": 1}
+_TYPED_BY_OPERAND = {
+    "Where": 1,
+    "OneHot": 2,
+    "CastLike": 1,
+    "QuantizeLinear": 2,
+    "DequantizeLinear": 1,
+}
 
 
 class Emitter(abc.ABC):
@@ -61,7 +79,11 @@ class Emitter(abc.ABC):
         return self.multi(op_type, 1, *operands, **attrs)[0]
 
     def multi(self, op_type: str, count: int, *operands: Any, **attrs: Any) -> list[ir.Value]:
-        peers = (o for o in operands[op_type == "Where" :] if isinstance(o, ir.Value | np.ndarray | np.generic))
+        peers = (
+            o
+            for o in operands[op_type == "Where" :]
+            if isinstance(o, ir.Value | np.ndarray | np.generic)
+        )
         shared = next((dtype(o) if isinstance(o, ir.Value) else o.dtype for o in peers), None)
         inputs = [self._as_value(operand, shared) for operand in operands]
         while inputs and inputs[-1] is None:

@@ -16,8 +16,29 @@ from ipu_bridge.frontends.paddle.registry import legacy, rule
 
 _UNARY = {
     name.lower(): name
-    for name in "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor Log Reciprocal "
-    "Sign Sin Sinh Sqrt Tan Tanh".split()
+    for name in [
+        "Abs",
+        "Acos",
+        "Acosh",
+        "Asin",
+        "Asinh",
+        "Atan",
+        "Atanh",
+        "Ceil",
+        "Cos",
+        "Cosh",
+        "Erf",
+        "Exp",
+        "Floor",
+        "Log",
+        "Reciprocal",
+        "Sign",
+        "Sin",
+        "Sinh",
+        "Sqrt",
+        "Tan",
+        "Tanh",
+    ]
 }
 _BINARY = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div"}
 _BINARY |= {"maximum": "Max", "minimum": "Min", "elementwise_pow": "Pow"}
@@ -139,7 +160,8 @@ def _paired(g: Emitter, x: ir.Value, y: ir.Value, axis: int) -> tuple[ir.Value, 
     if axis != -1 and rank(x) != rank(y):
         wide = max(rank(x), rank(y))
         x, y = (
-            v if rank(v) == wide else g.unsqueeze(v, range(axis + rank(v) - wide, 0)) for v in (x, y)
+            v if rank(v) == wide else g.unsqueeze(v, range(axis + rank(v) - wide, 0))
+            for v in (x, y)
         )
     if values.dtype(x) == values.dtype(y):
         return x, y
@@ -189,9 +211,17 @@ def ignoring_nan(g: Emitter, x: ir.Value, y: ir.Value, *, axis: int = -1) -> ir.
 
 
 for _old, _new in {
-    **{"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "max": "maximum"},
-    **{"min": "minimum", "pow": "elementwise_pow", "mod": "remainder", "floordiv": "floor_divide"},
-    **{"fmax": "fmax", "fmin": "fmin"},
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "max": "maximum",
+    "min": "minimum",
+    "pow": "elementwise_pow",
+    "mod": "remainder",
+    "floordiv": "floor_divide",
+    "fmax": "fmax",
+    "fmin": "fmin",
 }.items():
     legacy(f"elementwise_{_old}", "X Y", to=_new)
 

@@ -40,11 +40,15 @@ def full_with_tensor(
     return filled(g, shape, g.scalar(value, paddle_dtype(dtype)))
 
 
-legacy("fill_constant", "ValueTensor|@value ShapeTensor|ShapeTensorList*|@shape", to="full_with_tensor")
+legacy(
+    "fill_constant", "ValueTensor|@value ShapeTensor|ShapeTensorList*|@shape", to="full_with_tensor"
+)
 
 
 @rule("full_like")
-def full_like(g: Emitter, x: ir.Value, value: Number, *, dtype: str | int | None = None) -> ir.Value:
+def full_like(
+    g: Emitter, x: ir.Value, value: Number, *, dtype: str | int | None = None
+) -> ir.Value:
     return filled(g, g.op("Shape", x), g.scalar(value, paddle_dtype(dtype, values.dtype(x))))
 
 
@@ -85,7 +89,12 @@ legacy("size", "Input", to="numel")
 
 @rule("assign_value")
 def literal(
-    g: Emitter, _: ir.Value | None = None, *, shape: Sequence[int], dtype: str | int, values: Any = ()
+    g: Emitter,
+    _: ir.Value | None = None,
+    *,
+    shape: Sequence[int],
+    dtype: str | int,
+    values: Any = (),
 ) -> ir.Value:
     return g.const(np.reshape(values, shape), paddle_dtype(dtype))
 

@@ -34,7 +34,9 @@ legacy("softmax_with_cross_entropy", "Logits Label", "Softmax Loss", "cross_entr
 
 
 @rule("log_loss", "bce_loss")
-def binary_cross_entropy(g: Emitter, p: ir.Value, label: ir.Value, *, epsilon: float = 0) -> ir.Value:
+def binary_cross_entropy(
+    g: Emitter, p: ir.Value, label: ir.Value, *, epsilon: float = 0
+) -> ir.Value:
     def term(chance: ir.Value, share: ir.Value) -> ir.Value:
         return g.op("Mul", share, g.op("Max", g.op("Log", g.op("Add", chance, epsilon)), -100))
 

@@ -9,15 +9,27 @@ X = floats(3, 4, 5)
 AXES = [(None, False), (None, True), (-1, True), ([0, 2], False)]
 
 for name in ["sum", "mean", "prod", "max", "min", "amax", "amin", "logsumexp"]:
-    case(name, lambda x, f=getattr(paddle, name): [f(x, axis, keepdim=keep) for axis, keep in AXES], X)
+    case(
+        name,
+        lambda x, f=getattr(paddle, name): [f(x, axis, keepdim=keep) for axis, keep in AXES],
+        X,
+    )
 for name in ["var", "std"]:
     case(name, lambda x, f=getattr(paddle, name): [f(x), f(x, [1], False, True), f(x, -1)], X)
 case("var_kernel", lambda x: paddle._C_ops.var(x, [1], False, True, 1), X, legacy=False)
 case("truth", lambda m: [m.any(), m.all(1), m.any(-1, keepdim=True), m.sum(0)], bools(3, 2))
 case("sum_dtype", lambda a: [a.sum(1), a.sum(dtype="float32")], ints(3, 4, dtype="int32"))
 case("norms", lambda x: [paddle.norm(x, p, 1) for p in (0, 1, 2, 3, np.inf, -np.inf)], X)
-case("whole_norms", lambda x: [paddle.norm(x), paddle.norm(x, "fro", [1, 2]), paddle.dist(x, x * x, 3)], X)
-case("normalize", lambda x: [F.normalize(x), F.cosine_similarity(x, x * x), nn.PairwiseDistance()(x[0], x[1])], X)
+case(
+    "whole_norms",
+    lambda x: [paddle.norm(x), paddle.norm(x, "fro", [1, 2]), paddle.dist(x, x * x, 3)],
+    X,
+)
+case(
+    "normalize",
+    lambda x: [F.normalize(x), F.cosine_similarity(x, x * x), nn.PairwiseDistance()(x[0], x[1])],
+    X,
+)
 case("positions", lambda x: [x.argmax(), x.argmin(1, dtype="int32"), x.argmax(-1, keepdim=True)], X)
 case("topk", lambda x: [paddle.topk(x, 2), paddle.topk(x, 3, axis=1, largest=False)], X)
 case("sort", lambda x: [x.argsort(0), x.sort(-1, descending=True), x.kthvalue(2, 1)], X)
