@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PADDLE2 := $(VENV)/paddle2
 BUILD_INPUTS := pyproject.toml setup.py $(shell find csrc -type f)
 
 .PHONY: demo test lint clean
@@ -9,8 +10,8 @@ BUILD_INPUTS := pyproject.toml setup.py $(shell find csrc -type f)
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/classify_digits.py
 
-test: $(VENV)/.installed-test
-	$(BIN)/python -m pytest -q -n auto
+test: $(VENV)/.installed-test $(PADDLE2)/.installed
+	PADDLE2_PYTHON=$(abspath $(PADDLE2))/bin/python $(BIN)/python -m pytest -q -n auto $(TEST_FLAGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
@@ -25,4 +26,11 @@ $(BIN)/python:
 
 $(VENV)/.installed-%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@
+
+# Only Paddle 2 writes every operator in the legacy format, and it cannot live beside Paddle 3.
+$(PADDLE2)/.installed: | $(BIN)/python
+	$(PYTHON) -m venv $(PADDLE2)
+	$(PADDLE2)/bin/python -m pip install --quiet --disable-pip-version-check \
+		paddlepaddle==2.6.2 setuptools "numpy<2"
 	touch $@

@@ -31,7 +31,8 @@ def main() -> None:
         ratios.append(seconds["ours"] / seconds["peer"])
         print(
             f"{case.name:<22} {seconds['ours']:.2f} s, {ratios[-1]:.2f}x onnxslim; peak above the "
-            f"imports {fp32 / 1e6:.0f} MB (fp16 {fp16 / 1e6:.0f}) for {weights / 1e6:.0f} MB of weights"
+            f"imports {fp32 / 1e6:.0f} MB (fp16 {fp16 / 1e6:.0f}) for {weights / 1e6:.0f} MB "
+            "of weights"
         )
     print_mean("time", ratios)
 

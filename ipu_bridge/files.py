@@ -16,10 +16,16 @@ StrPath = str | os.PathLike[str]
 _LFS_POINTER = b"version https://git-lfs."
 
 
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise FileError(f"Expected the path of a file; got {path!r}.")
+    return Path(path)
+
+
 @contextlib.contextmanager
 def written_atomically(path: StrPath) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole."""
-    target = Path(path).resolve()
+    target = as_path(path).resolve()
     draft = target.parent / f".{target.name[:100]}.{secrets.token_hex(4)}.part"
     try:
         if target.exists() and not target.is_file():

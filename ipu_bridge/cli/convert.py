@@ -8,10 +8,12 @@ from pathlib import Path
 
 from ipu_bridge.cli import flags
 from ipu_bridge.cli.progress import progress
+from ipu_bridge.errors import OptionError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Paddle model's file, prefix or folder")
+    flags.add_outputs(parser)
     text = "the ONNX file to write; default: the model's name, in the working directory"
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=text)
 
@@ -23,6 +25,11 @@ def run(arguments: argparse.Namespace) -> None:
     arguments.output = arguments.output or Path(f"{Path(arguments.model).resolve().stem}.onnx")
     flags.refuse_overwriting_model(arguments)
     with progress("Converting"):
-        export_onnx(frontends.read(arguments.model, mapped=True), arguments.output)
+        model = frontends.read(arguments.model, ends=arguments.outputs, mapped=True)
+        if arguments.outputs:
+            found = [value.name for value in model.graph.outputs]
+            if unknown := [name for name in arguments.outputs if name not in found]:
+                raise OptionError(f"--outputs: a Paddle tensor {unknown[0]!r} was not found.")
+        export_onnx(model, arguments.output)
     written = str(arguments.output)
     print(json.dumps({"written": written}) if arguments.json else f"Wrote {written}.")

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX file, or a Paddle file, prefix or folder")
+    parser.add_argument(
+        "model", metavar="MODEL", help="an ONNX file, or a Paddle file, prefix or folder"
+    )
     add_compile_flags(parser)
 
 
@@ -30,10 +32,15 @@ def add_compile_flags(parser: argparse.ArgumentParser) -> None:
 
     repeatable("--shape", "NAME=1,3,640,640", "fix an input's free dimensions", type=_shape)
     repeatable("--constant-input", "NAME=FILE", "build an input's value into the graph")
-    repeatable("--outputs", "TENSOR", "end the model at this tensor; repeat for several")
+    add_outputs(group)
     group.add_argument("--precision", choices=PRECISIONS, default="fp32")
     repeatable("--keep-fp32", "NAME", "a node or operator type that stays in float32")
     group.add_argument("--device", choices=DEVICES, default="auto")
+
+
+def add_outputs(parser: argparse._ActionsContainer) -> None:
+    text = "end the model at this tensor; repeat for several"
+    parser.add_argument("--outputs", action="append", default=[], metavar="TENSOR", help=text)
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -23,7 +23,7 @@ def read(
     ends: Sequence[str] = (),
     mapped: bool = False,
 ) -> ir.Model:
-    """A live model is captured at the shapes given. What follows the tensors `ends` may be left out.
+    """A live model is captured at the shapes given. What follows the tensors `ends` may be lost.
 
     The result owns its weights, unless `mapped` lets them stay in the file for a short-lived use.
     """

@@ -1,0 +1,101 @@
+"""Live layers, against their own eager results."""
+
+import numpy as np
+import pytest
+
+import ipu_bridge
+from tests.support import assert_close, normal
+
+paddle = pytest.importorskip("paddle")
+nn = paddle.nn
+
+
+def test_a_layer_is_captured_for_inference_and_left_as_it_was():
+    layer = nn.Sequential(nn.Conv2D(2, 3, 3), nn.BatchNorm2D(3), nn.Dropout2D(0.5))
+    layer[0].eval()
+    before = {name: value.numpy() for name, value in layer.state_dict().items()}
+    x = paddle.to_tensor(normal(2, 2, 5, 5), stop_gradient=False)
+    result = ipu_bridge.compile(layer, example_inputs=x)(x)
+    assert [part.training for part in layer] == [False, True, True]
+    assert "forward" not in vars(layer)
+    for name, value in layer.state_dict().items():
+        assert_close(value.numpy(), before[name], 0)
+    layer.eval()
+    assert isinstance(result, paddle.Tensor)
+    assert_close(result.numpy(), layer(x).numpy())
+
+
+def test_a_layer_after_to_static_takes_other_shapes():
+    layer = paddle.jit.to_static(
+        nn.Linear(3, 2), [paddle.static.InputSpec([1, 3])], full_graph=True
+    )
+    x = normal(4, 3)
+    model = ipu_bridge.compile(layer, input_shapes={"input": x.shape})
+    assert_close(model(x), x @ layer.weight.numpy() + layer.bias.numpy())
+
+
+class Tagger(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(9, 8, padding_idx=0)
+        self.encoder = nn.TransformerEncoderLayer(8, 2, 16)
+
+    def forward(self, ids, scale=2.0, mask=None):
+        hidden = self.encoder(self.embedding(ids) * scale, mask)
+        return hidden, hidden.argmax(-1)
+
+
+def test_inputs_by_name_and_several_outputs():
+    layer, inputs = Tagger(), {"mask": normal(1, 1, 4, 4), "ids": np.array([[3, 1, 8, 0]])}
+    results = ipu_bridge.compile(layer, example_inputs=inputs).run(inputs).values()
+    layer.eval()
+    expected = layer(**{name: paddle.to_tensor(array) for name, array in inputs.items()})
+    for got, wanted in zip(results, expected, strict=True):
+        assert_close(got, wanted.numpy())
+
+
+class DiffersWhenTraced(nn.Layer):
+    def forward(self, x):
+        y = x.abs()
+        return y * 2 if paddle.in_dynamic_mode() else y * 3
+
+
+def test_an_export_that_differs_is_refused_even_on_zeros():
+    with pytest.raises(ipu_bridge.CompileError, match="differs from the live layer"):
+        ipu_bridge.compile(DiffersWhenTraced(), example_inputs=np.zeros(3, np.float32))
+
+
+def test_shapes_are_needed_and_must_fit():
+    with pytest.raises(ipu_bridge.OptionError, match="example_inputs"):
+        ipu_bridge.compile(nn.Linear(3, 2))
+    with pytest.raises(ipu_bridge.CompileError, match="fails on the example inputs"):
+        ipu_bridge.compile(nn.Linear(3, 2), example_inputs=normal(2, 4))
+
+
+def architectures():
+    names = paddle.vision.models.__all__
+    return [name for name in names if name.islower()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", architectures())
+def test_vision_architecture(name):
+    paddle.seed(0)
+    layer = getattr(paddle.vision.models, name)()
+    x = paddle.to_tensor(normal(2, 3, *[299 if "inception" in name else 224] * 2))
+    with paddle.no_grad():
+        for part in layer.sublayers():  # real statistics keep the activations from vanishing
+            if hasattr(part, "_momentum"):
+                part._momentum = 0.0
+        layer(x)
+        layer.eval()
+        expected = paddle.utils.flatten(layer(x[:1]))
+        exact = paddle.utils.flatten(ipu_bridge.compile(layer, example_inputs=x[:1])(x[:1]))
+    for got, wanted in zip(exact, expected, strict=True):
+        assert_close(got.numpy(), wanted.numpy(), 1e-4)
+
+
+@pytest.mark.slow
+def test_lenet():
+    layer, x = paddle.vision.models.LeNet(), paddle.to_tensor(normal(2, 1, 28, 28))
+    assert_close(ipu_bridge.compile(layer, example_inputs=x)(x).numpy(), layer(x).numpy())
