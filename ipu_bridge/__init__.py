@@ -27,6 +27,8 @@ _HOMES = {"compile": "compiler", "Model": "model"}
 
 
 def __getattr__(name: str) -> Any:
+    if name == "onnx_backend":
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -36,6 +36,7 @@ class Problem:
     op_type: str
     cause: str
     way_out: str = ""
+    needs_constant: tuple[str, ...] = ()  # the inputs whose values would let it compile
 
     def __str__(self) -> str:
         return f"{self.op_type} {self.node!r}: {self.cause}. {self.way_out}".rstrip()

@@ -25,7 +25,8 @@ def named_examples(
             raise OptionError("A live model needs example_inputs, or input_shapes by name.")
         rng = np.random.default_rng(0)
         example_inputs = {
-            name: rng.random(as_shape(name, shape), np.float32) for name, shape in input_shapes.items()
+            name: rng.random(as_shape(name, shape), np.float32)
+            for name, shape in input_shapes.items()
         }
     elif not isinstance(example_inputs, Mapping):
         tensors = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]

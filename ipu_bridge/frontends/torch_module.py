@@ -38,7 +38,9 @@ def capture(module: Any, example_inputs: Any, input_shapes: Any) -> ir.Model:
         except Exception as error:  # the user's own code runs here
             cause = f"torch.onnx.export cannot export it ({last_line(error)})"
             way_out = "The exporter needs the `torch` extra, and a forward that torch.export takes."
-            raise CompileError([Problem(type(module).__name__, "module", cause, way_out)]) from error
+            raise CompileError(
+                [Problem(type(module).__name__, "module", cause, way_out)]
+            ) from error
         finally:
             for part, training in modes:
                 part.training = training

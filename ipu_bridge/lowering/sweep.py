@@ -212,14 +212,14 @@ class Sweep(Context):
         return isinstance(item, ir.Value) and item.producer() is not None
 
     def _record(self, refusal: Refusal) -> None:
-        way_out = refusal.way_out
+        way_out, names = refusal.way_out, []
         if isinstance(refusal, NeedsConstant):
             leaves = traversal.run_time_leaves(refusal.value)
             if leaves & self._stand_ins:
                 return
             names = sorted(value.name or "" for value in leaves)
             way_out = f"Give the values of the inputs {names} with constant_inputs=."
-        self._problems.append(Problem(*self.origins[0], refusal.cause, way_out))
+        self._problems.append(Problem(*self.origins[0], refusal.cause, way_out, tuple(names)))
 
     def _stand_in(self, node: ir.Node) -> None:
         """Give a failed node's results their types, so that the nodes after it are checked too."""

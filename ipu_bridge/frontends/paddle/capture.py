@@ -93,7 +93,9 @@ def _blamed(label: str, cause: str) -> Iterator[None]:
         raise
     except Exception as error:  # the user's own code runs here
         way_out = "Check the inputs: input_shapes means float32, and example_inputs any dtype."
-        raise CompileError([Problem(label, "layer", f"{cause} ({last_line(error)})", way_out)]) from error
+        raise CompileError(
+            [Problem(label, "layer", f"{cause} ({last_line(error)})", way_out)]
+        ) from error
 
 
 def _telling(example: Array) -> Array:

@@ -34,7 +34,9 @@ def locate(path: Path) -> ModelFiles | None:
     if path.suffix == ".pdiparams":
         if found := _with_prefix(path.with_suffix("")):
             return found
-        raise FileError(f"{path} has no program beside it: {path.stem}.json or {path.stem}.pdmodel.")
+        raise FileError(
+            f"{path} has no program beside it: {path.stem}.json or {path.stem}.pdmodel."
+        )
     return None if path.exists() else _with_prefix(path)
 
 
@@ -49,7 +51,9 @@ def _with_prefix(prefix: Path) -> ModelFiles | None:
 def _in_folder(folder: Path) -> ModelFiles:
     programs = [path for path in sorted(folder.iterdir()) if _is_program(path)]
     if len({path.stem for path in programs}) != 1:
-        found = ", ".join(path.name for path in programs) or "no .json, .pdmodel or __model__ program"
+        found = (
+            ", ".join(path.name for path in programs) or "no .json, .pdmodel or __model__ program"
+        )
         raise FileError(f"The folder {folder} holds {found}. Give the path of one model file.")
     program = programs[0]
     old = program.name == _OLD_PROGRAM

@@ -70,7 +70,10 @@ def _record(file: mmap.mmap, offset: int, expected: TensorType) -> tuple[NDArray
     data = end_of(start, described)
     dtype, shape = _description(file[start:data])
     size = math.prod(shape) * dtype.itemsize
-    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) * dtype.itemsize > MAX_PARAMETER_BYTES:
+    if (
+        min(shape, default=0) < 0
+        or math.prod(filter(None, shape)) * dtype.itemsize > MAX_PARAMETER_BYTES
+    ):
         raise _BadRecord(f"has the shape {shape}; the limit is {MAX_PARAMETER_BYTES >> 30} GiB")
     if (dtype, shape) != expected:
         raise _BadRecord(

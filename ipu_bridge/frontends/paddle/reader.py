@@ -36,4 +36,6 @@ def read(files: ModelFiles, ends: Sequence[str] = (), mapped: bool = False) -> i
         # With a name that is unknown, all is converted; the lowering then suggests the nearest.
         return convert(program, weights, ends if set(ends) <= program.types.keys() else ())
     except (MalformedProgram, InputError) as error:
-        raise FileError(f"{path} is not a valid Paddle program: {str(error).rstrip('.')}.") from error
+        raise FileError(
+            f"{path} is not a valid Paddle program: {str(error).rstrip('.')}."
+        ) from error

@@ -1,0 +1,106 @@
+"""The standard `onnx.backend` interface: every model is lowered, verified and run.
+
+PopART needs shapes, axes and the like as constants. Where a model takes one as an input, it is
+compiled for the value given, and again when that changes. All other inputs stay run-time inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend.base import Backend, BackendRep, namedtupledict
+
+from ipu_bridge.compiler import compile
+from ipu_bridge.errors import CompileError, DeviceError, InputError
+from ipu_bridge.model import Model
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+
+class PreparedModel(BackendRep):
+    def __init__(self, source: onnx.ModelProto, options: Mapping[str, Any]) -> None:
+        self._source, self._options = source, options
+        weights = {tensor.name for tensor in source.graph.initializer}
+        self._names = [value.name for value in source.graph.input if value.name not in weights]
+        self._latest: tuple[dict[str, Any], Model] | None = None
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        feeds = self._by_name(inputs)
+        bound, model = self._latest or ({}, None)
+        if not all(np.array_equal(feeds[name], value) for name, value in bound.items()):
+            model = None
+        while True:
+            try:
+                if model is None:
+                    bound = {name: np.array(feeds[name]) for name in bound}
+                    model = compile(self._source, constant_inputs=bound, **self._options)
+                results = model.run({n: x for n, x in feeds.items() if n not in bound})
+                break
+            except CompileError as error:
+                needed = {name for problem in error.problems for name in problem.needs_constant}
+                if not needed - bound.keys():
+                    raise
+                bound, model = dict.fromkeys([*bound, *needed]), None
+        self._latest = (bound, model)
+        names = [value.name for value in self._source.graph.output]
+        return namedtupledict("Outputs", names)(*(results[name] for name in names))
+
+    def _by_name(self, inputs: Any) -> dict[str, Any]:
+        if not isinstance(inputs, Mapping):
+            tensors = inputs if isinstance(inputs, list | tuple) else [inputs]
+            if len(tensors) != len(self._names):
+                raise InputError(f"Got {len(tensors)} inputs; the model takes {self._names}.")
+            inputs = dict(zip(self._names, tensors, strict=True))
+        if inputs.keys() != set(self._names):
+            raise InputError(f"Got the inputs {list(inputs)}; the model takes {self._names}.")
+        return dict(inputs)
+
+
+class IpuBackend(Backend):
+    """ONNX names only "CPU" and "CUDA". "CPU" is the simulator here, and "IPU" real hardware."""
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] in ("CPU", "IPU")
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+        """Keywords go to `ipu_bridge.compile`, but for the tolerances that ONNX's runner adds."""
+        if not cls.supports_device(device):
+            raise DeviceError(f"The device must be 'CPU' (the simulator) or 'IPU'; got {device!r}.")
+        options = {key: value for key, value in kwargs.items() if key not in ("rtol", "atol")}
+        kind = "ipu" if device.startswith("IPU") else "simulator"
+        return PreparedModel(model, {**options, "device": kind})
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Sequence[Any] | None = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        if not isinstance(inputs, Mapping):
+            inputs = dict(zip(filter(None, node.input), inputs, strict=False))
+        feeds = {name: np.asarray(tensor) for name, tensor in inputs.items()}
+        declared = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in feeds.items()
+        ]
+        results = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+        opset = kwargs.pop("opset_version", onnx.defs.onnx_opset_version())
+        graph = helper.make_graph([node], "node", declared, results)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+        return cls.prepare(model, device, **kwargs).run(feeds)
+
+
+is_compatible = IpuBackend.is_compatible
+prepare = IpuBackend.prepare
+run_model = IpuBackend.run_model
+run_node = IpuBackend.run_node
+supports_device = IpuBackend.supports_device
