@@ -88,7 +88,9 @@ def conv_transpose(
     gaps = None if padding_algorithm == "SAME" else dilations
     window = {"strides": strides, "pads": pads, "dilations": gaps, "output_padding": extra}
     y = g.op("ConvTranspose", x, weight, **window, group=groups)
-    return g.op("Slice", y, [0] * len(strides), g.vector(size), range(2, rank(x))) if is_sized else y
+    return (
+        g.op("Slice", y, [0] * len(strides), g.vector(size), range(2, rank(x))) if is_sized else y
+    )
 
 
 legacy("conv2d conv3d depthwise_conv2d", "Input Filter Bias", "Output")

@@ -13,6 +13,7 @@ from ipu_bridge.frontends.paddle.registry import legacy, rule
 from ipu_bridge.frontends.paddle.rules.channels import channels_first
 
 _METHODS = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
+_OUTER_CUBIC_WEIGHT = -0.09375  # of a pixel 1.5 away
 
 
 @rule(*(f"{prefix}{method}_interp" for prefix in ("", "legacy_") for method in _METHODS))
@@ -55,9 +56,26 @@ def interpolate(
     centred = "pytorch_half_pixel" if is_cubic or align_mode == 0 else "asymmetric"
     modes = {"mode": "cubic" if is_cubic else "linear"}
     modes["coordinate_transformation_mode"] = "align_corners" if align_corners else centred
+    y = _shifted_where_single(g, x, sizes, factors) if is_cubic and not align_corners else x
     if factors is None or align_corners:
-        return g.op("Resize", x, None, None, g.vector([*g.sizes(x)[:2], sizes]), **modes)
-    return g.op("Resize", x, None, g.op("Concat", g.const([1, 1], F32), factors, axis=0), **modes)
+        return g.op("Resize", y, None, None, g.vector([*g.sizes(x)[:2], sizes]), **modes)
+    return g.op("Resize", y, None, g.op("Concat", g.const([1, 1], F32), factors, axis=0), **modes)
+
+
+def _shifted_where_single(
+    g: Emitter, x: ir.Value, sizes: ir.Value, factors: ir.Value | None
+) -> ir.Value:
+    """For a result one pixel long, Paddle's cubic samples at -0.5 and ONNX's at 0."""
+    y, least = x, g.known(sizes) or (factors and g.known(factors))
+    for axis in range(2, rank(x)):
+        if not least or least[axis - 2] < 2:
+            second = g.op("Min", g.op("Sub", g.size(x, axis), 1), 1)
+            step = g.op(
+                "Sub", g.op("Gather", y, second, axis=axis), g.op("Gather", y, [0], axis=axis)
+            )
+            shifted = g.op("Add", y, g.op("Mul", step, _OUTER_CUBIC_WEIGHT))
+            y = g.op("Where", g.op("Equal", g.op("Gather", sizes, [axis - 2]), 1), shifted, y)
+    return y
 
 
 def _nearest(

@@ -52,7 +52,12 @@ def instance_norm(
     g: Emitter, x: ir.Value, scale: ir.Value | None, bias: ir.Value | None, *, epsilon: float
 ) -> ir.Value:
     parameters = _or_filled(g, scale, x, 1), _or_filled(g, bias, x, 0)
-    y = g.op("InstanceNormalization", x if rank(x) > 2 else g.unsqueeze(x, [2]), *parameters, epsilon=float(epsilon))
+    y = g.op(
+        "InstanceNormalization",
+        x if rank(x) > 2 else g.unsqueeze(x, [2]),
+        *parameters,
+        epsilon=float(epsilon),
+    )
     return y if rank(x) > 2 else g.reshape(y, g.sizes(x))
 
 
@@ -109,14 +114,23 @@ def local_response_norm(
 
 @rule("affine_channel")
 def affine_channel(
-    g: Emitter, x: ir.Value, scale: ir.Value, bias: ir.Value, *, data_layout: str = "NCHW"
+    g: Emitter, x: ir.Value, scale: ir.Value, bias: ir.Value, *, data_layout: str = "AnyLayout"
 ) -> ir.Value:
-    return _affine(g, x, *(per_channel(g, p, x, data_layout) for p in (scale, bias)))
+    """Unlike other operators, this one reads AnyLayout as channels last."""
+    layout = "NCHW" if data_layout == "NCHW" else "NHWC"
+    return _affine(g, x, *(per_channel(g, p, x, layout) for p in (scale, bias)))
 
 
 @rule("spectral_norm")
 def spectral_norm(
-    g: Emitter, weight: ir.Value, u: ir.Value, v: ir.Value, *, dim: int, power_iters: int, eps: float
+    g: Emitter,
+    weight: ir.Value,
+    u: ir.Value,
+    v: ir.Value,
+    *,
+    dim: int,
+    power_iters: int,
+    eps: float,
 ) -> ir.Value:
     def unit(vector: ir.Value) -> ir.Value:
         return g.op("Div", vector, g.op("Add", g.op("ReduceL2", vector), eps))

@@ -27,4 +27,9 @@ for sign in (1, -1):
     case(f"nested_{sign}", nested, np.abs(X) * sign)
 case("on_shape", lambda x: cond(paddle.shape(x)[0] > 1, lambda: x[:1], lambda: x.tile([2, 1])), X)
 case("counted", counted, X)
-case("unbounded", lambda x: while_loop(lambda y: y.abs().sum() < 99, lambda y: [y * 2], [x + 1]), X, refused=True)
+case(
+    "unbounded",
+    lambda x: while_loop(lambda y: y.abs().sum() < 99, lambda y: [y * 2], [x + 1]),
+    X,
+    refused=True,
+)

@@ -17,15 +17,32 @@ for name, options in OPTIONS.items():
     case(f"{name}_inclusive", lambda x, o=options: F.avg_pool2d(x, exclusive=False, **o), X)
 case("window_past_the_end", lambda x: F.max_pool2d(x, 1, 2, ceil_mode=True).clip(-9), X, free=FREE)
 case("divisor", lambda x: F.avg_pool2d(x, 2, divisor_override=3), X)
-case("one_axis", lambda x: [F.max_pool1d(x, 2), F.avg_pool1d(x, 3, 1, 1), F.adaptive_avg_pool1d(x, 4)], X[..., 0])
-case("three_axes", lambda x: [F.max_pool3d(x, 2), F.avg_pool3d(x, 2, 1, 1), F.adaptive_avg_pool3d(x, 2)], X[None])
+case(
+    "one_axis",
+    lambda x: [F.max_pool1d(x, 2), F.avg_pool1d(x, 3, 1, 1), F.adaptive_avg_pool1d(x, 4)],
+    X[..., 0],
+)
+case(
+    "three_axes",
+    lambda x: [F.max_pool3d(x, 2), F.avg_pool3d(x, 2, 1, 1), F.adaptive_avg_pool3d(x, 2)],
+    X[None],
+)
 for size in (1, (3, 7), (4, 3), (8, 9)):
     case(
         f"adaptive_{size}",
-        lambda x, s=size: [F.adaptive_avg_pool2d(x, s), F.adaptive_max_pool2d(x, s), F.adaptive_max_pool2d(x, s, True)],
+        lambda x, s=size: [
+            F.adaptive_avg_pool2d(x, s),
+            F.adaptive_max_pool2d(x, s),
+            F.adaptive_max_pool2d(x, s, True),
+        ],
         X,
         free=FREE,
     )
 case("indices", lambda x: F.max_pool2d(x, 3, 2, 1, return_mask=True), X, free=FREE)
-case("unpool", lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_mask=True), 2), X)
+case("unpool", lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_mask=True), 2), X[..., :6])
+case(
+    "unpool_sized",
+    lambda x: F.max_unpool2d(*F.max_pool2d(x, 2, return_mask=True), 2, output_size=[6, 7]),
+    X,
+)
 case("lp", lambda x: [F.lp_pool2d(x, 2, 2), F.lp_pool2d(x.abs(), 3, 3, 2, 1)], X, legacy=False)
