@@ -111,6 +111,9 @@ class Builder:
         """All results of a dialect operator."""
         inputs = self._as_values(op_type, operands)
         results = infer(op_type, inputs, attrs)
+        for _, shape in results:
+            if max(shape, default=0) >= 2**31:
+                raise Refusal(f"its result of shape {shape} has an axis too long for 32 bits")
         if all(0 in shape for _, shape in results):
             return [self.const(np.empty(shape, element)) for element, shape in results]
         data = [constant(value) for value in inputs]

@@ -68,7 +68,10 @@ def result_types(
     definition: defs.OpSchema, node: ir.Node, inputs: Inputs, attrs: Mapping[str, ir.Attr]
 ) -> list[tuple[DType, Dims] | None]:
     """For each result its dtype and shape, where ONNX's inference finds a static one."""
-    probe = _probe(node, inputs, attrs)
+    try:
+        probe = _probe(node, inputs, attrs)
+    except ir.serde.SerdeError:  # an attribute of a damaged node
+        return [None] * len(node.outputs)
     types = {name: _type(v) for name, v in zip(probe.input, inputs, strict=True) if v}
     small = {
         name: numpy_helper.from_array(data)

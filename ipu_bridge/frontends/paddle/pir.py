@@ -27,14 +27,18 @@ def read_pir(data: bytes) -> Program:
         if document["base_code"]["magic"] != "pir":
             raise MalformedProgram("it is not marked as PIR")
         if (version := document["base_code"]["version"]) > _NEWEST_VERSION:
-            raise MalformedProgram(f"its version is {version}; the newest known is {_NEWEST_VERSION}")
+            raise MalformedProgram(
+                f"its version is {version}; the newest known is {_NEWEST_VERSION}"
+            )
         return _Reader().read(document["program"]["regions"][0]["blocks"][0])
     except json.JSONDecodeError as error:
         raise MalformedProgram(f"its JSON is truncated or damaged ({error})") from error
     except RecursionError:
         raise MalformedProgram("its JSON is nested too deeply") from None
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise MalformedProgram(f"its structure is not PIR's ({type(error).__name__}: {error})") from error
+        raise MalformedProgram(
+            f"its structure is not PIR's ({type(error).__name__}: {error})"
+        ) from error
 
 
 class _Reader:
@@ -62,7 +66,9 @@ class _Reader:
             raise MalformedProgram(f"its blocks nest more than {MAX_NESTING} deep")
         block = Block()
         for argument in source["args"]:
-            block.arguments.append(self._tensor(argument["#"], argument["TT"], self._fresh("argument")))
+            block.arguments.append(
+                self._tensor(argument["#"], argument["TT"], self._fresh("argument"))
+            )
         for op in source["ops"]:
             self._operation(op, block, depth)
         return block
@@ -76,7 +82,9 @@ class _Reader:
         inputs: list[Any] = [self._names[i["%"]] if i["%"] else None for i in op["I"]]
         if kind in ("1.data", "1.feed"):
             (result,) = op["O"]
-            program.main.arguments.append(self._tensor(result["%"], result["TT"], attributes["name"]))
+            program.main.arguments.append(
+                self._tensor(result["%"], result["TT"], attributes["name"])
+            )
         elif kind == "1.fetch":
             self._fetched.append((attributes["col"], _text(attributes["name"]), _text(inputs[0])))
         elif kind == "2.yield":
@@ -144,6 +152,9 @@ def _value(tagged: Any) -> Any:
     if "VD" in tagged:
         return _NON_FINITE[tagged["VD"]]
     kind, data = tagged["#"], tagged.get("D")
+    numbers = data if isinstance(data, list) else [data]
+    if any(type(number) is int and not -(2**63) <= number < 2**63 for number in numbers):
+        raise ValueError("an integer attribute has more than 64 bits")
     if kind == "0.a_array":
         return [_value(item) for item in data]
     if kind == "1.a_scalar":

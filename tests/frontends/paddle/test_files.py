@@ -128,7 +128,7 @@ def test_convert_keeps_free_dimensions(form, tmp_path):
 
 
 def test_paddle_is_not_imported():
-    code = "import ipu_bridge, sys; ipu_bridge.compile(sys.argv[1]); assert 'paddle' not in sys.modules"
+    code = "import ipu_bridge, sys; ipu_bridge.compile(sys.argv[1]); exit('paddle' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, SAVED / "legacy"], check=True)
 
 
