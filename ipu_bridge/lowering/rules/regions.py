@@ -22,7 +22,7 @@ from ipu_bridge.lowering.rules.sampling import (
     weighted_pixels,
 )
 
-# Adaptive samples lie over half a pixel apart, so four at most touch a pixel; two more for rounding.
+# Adaptive samples lie over half a pixel apart, so at most four touch a pixel. Two are spare.
 _SAMPLES_NEAR_A_PIXEL = 6
 
 

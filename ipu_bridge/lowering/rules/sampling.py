@@ -165,7 +165,7 @@ def clamp(g: Context, x: ir.Value, low: float, high: float) -> ir.Value:
 
 
 def _reflected(g: Context, position: ir.Value, size: int, align_corners: bool) -> ir.Value:
-    """The mirrors stand on the outer pixels' centres if corners are aligned, else on their edges."""
+    """Mirrors stand on the outer pixels' centres if corners are aligned, else on their edges."""
     period = max(2 * (size - align_corners), 1)
     rest = g.sub(position, g.mul(g.op("Floor", g.div(position, period)), period))
     return g.op("Min", rest, g.sub(period - (not align_corners), rest))
