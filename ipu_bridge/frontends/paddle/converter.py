@@ -6,7 +6,7 @@ import functools
 import inspect
 import keyword
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -26,57 +26,94 @@ from ipu_bridge.frontends.paddle.program import (
     TensorType,
 )
 from ipu_bridge.frontends.paddle.registry import RULES
+from ipu_bridge.frontends.paddle.schedule import Schedule, names
 
 _IR_VERSION = 9
 _WAY_OUT = "Write that layer with other operators, or end the model before it with outputs=."
 
 # Attributes about placement, debugging and the choice of kernel. None changes a result.
 _BOOKKEEPING = frozenset(
-    """place stop_gradient struct_name name op_role op_role_var op_namescope op_callstack op_device
-    origin_id with_quant_attr force_cpu place_type is_test use_cudnn use_mkldnn use_onednn
-    use_quantizer mkldnn_data_type onednn_data_type exhaustive_search workspace_size_MB
-    force_fp32_output x_data_format y_data_format Scale_in Scale_out Scale_x Scale_y Scale_weights
-    Scale_in_eltwise fuse_brelu_threshold out_threshold is_inplace""".split()
+    [
+        "place",
+        "stop_gradient",
+        "struct_name",
+        "name",
+        "op_role",
+        "op_role_var",
+        "op_namescope",
+        "op_callstack",
+        "op_device",
+        "origin_id",
+        "with_quant_attr",
+        "force_cpu",
+        "place_type",
+        "is_test",
+        "use_cudnn",
+        "use_mkldnn",
+        "use_onednn",
+        "use_quantizer",
+        "mkldnn_data_type",
+        "onednn_data_type",
+        "exhaustive_search",
+        "workspace_size_MB",
+        "force_fp32_output",
+        "x_data_format",
+        "y_data_format",
+        "Scale_in",
+        "Scale_out",
+        "Scale_x",
+        "Scale_y",
+        "Scale_weights",
+        "Scale_in_eltwise",
+        "fuse_brelu_threshold",
+        "out_threshold",
+        "is_inplace",
+    ]
 )
 
 
 def convert(program: Program, weights: Mapping[str, Array], ends: Sequence[str] = ()) -> ir.Model:
     """With `ends`, those variables are the outputs, and what follows them is not converted."""
-    results = list(ends) or program.main.results
-    converter = _Converter(program, results)
+    main = Block([], program.main.operations, list(ends) or program.main.results)
+    converter = _Converter(program, Schedule(main))
     inputs = [converter.bind(name, ir.Value()) for name in program.main.arguments]
     for name, data in weights.items():
         weight = converter.bind(name, new_constant(data, name))
         weight.meta["parameter"] = "frozen" if name in program.frozen else "learnt"
-    outputs = converter.inline(Block([], program.main.operations, results))
+    outputs = converter.inline(main)
     if converter.problems:
         raise CompileError(converter.problems)
     return _assembled(converter.nodes, inputs, outputs, list(ends) or program.output_names)
 
 
 class _Converter(Emitter):
-    def __init__(self, program: Program, results: Sequence[str]) -> None:
+    def __init__(self, program: Program, schedule: Schedule) -> None:
         super().__init__()
         self.problems: list[Problem] = []
         self._types = program.types
         self._values: ChainMap[str, Any] = ChainMap()
-        self._read = {*results, *(n for op in program.main.operations for n in _reads(op))}
+        self._schedule = schedule
         self.operation = Operation("", [], [], {}, "")
 
     def declared(self, result: int = 0) -> TensorType | None:
-        return self._types.get(next(_names(self.operation.outputs[result : result + 1]), ""))
+        return self._types.get(next(names(self.operation.outputs[result : result + 1]), ""))
 
     def wants(self, result: int) -> bool:
-        return not self._read.isdisjoint(_names(self.operation.outputs[result : result + 1]))
+        return not self._schedule.read.isdisjoint(
+            names(self.operation.outputs[result : result + 1])
+        )
 
     def bind(self, name: str, value: Any) -> Any:
         """Gives the value Paddle's name and type, unless it has them already."""
         self._values[name] = value
         if isinstance(value, ir.Value) and not value.name and value.const_value is None:
             value.name = name
+            value.meta.pop("scratch", None)
             if kind := self._types.get(name):
                 value.dtype = value.dtype or ir.DataType.from_numpy(kind.dtype)
-                value.shape = ir.Shape([None if size < 0 else size for size in kind.shape])
+                value.shape = ir.Shape(
+                    [n if n >= 0 and self.trusts_sizes else None for n in kind.shape]
+                )
         return value
 
     def inline(self, block: Block, arguments: Sequence[ir.Value] = ()) -> list[ir.Value]:
@@ -84,7 +121,7 @@ class _Converter(Emitter):
         try:
             for name, value in zip(block.arguments, arguments, strict=True):
                 self.bind(name, value)
-            for operation in _needed(block):
+            for operation in self._schedule.needed(block):
                 self._convert(operation)
             return [self._operand(name) for name in block.results]
         finally:
@@ -104,7 +141,7 @@ class _Converter(Emitter):
                 cause = ""
         if cause:
             self.problems.append(Problem(operation.name, operation.type, cause, way_out))
-        for name in _names(operation.outputs):
+        for name in names(operation.outputs):
             self.bind(name, ir.Value())
 
     def _apply(self, operation: Operation) -> None:
@@ -151,37 +188,12 @@ def _keywords(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)
 
 
-def _names(operands: Iterable[Operand]) -> Iterator[str]:
-    for operand in operands:
-        if isinstance(operand, list):
-            yield from operand
-        elif isinstance(operand, str):
-            yield operand
-
-
-def _reads(operation: Operation) -> Iterator[str]:
-    yield from _names(operation.inputs)
-    for block in operation.blocks:
-        yield from block.results
-        for inner in block.operations:
-            yield from _reads(inner)
-
-
-def _needed(block: Block) -> list[Operation]:
-    needed, operations = set(block.results), []
-    for operation in reversed(block.operations):
-        if not needed.isdisjoint(_names(operation.outputs)):
-            needed.update(_reads(operation))
-            operations.append(operation)
-    return operations[::-1]
-
-
 def _assembled(
-    nodes: list[ir.Node], inputs: list[ir.Value], results: list[ir.Value], names: Sequence[str]
+    nodes: list[ir.Node], inputs: list[ir.Value], results: list[ir.Value], labels: Sequence[str]
 ) -> ir.Model:
-    """Weights become initializers and other constants nodes, so that training can tell them apart."""
+    """Weights become initializers and other constants nodes, so training can tell them apart."""
     outputs = []
-    for result, name in zip(results, names, strict=True):
+    for result, name in zip(results, labels, strict=True):
         if not isinstance(result, ir.Value):
             raise MalformedProgram(f"its output {name!r} is not a tensor")
         if result.name != name or result.producer() is None or result in outputs:
@@ -192,7 +204,9 @@ def _assembled(
     nodes = _live(nodes, outputs)
     graph = ir.Graph(inputs, outputs, nodes=nodes, name="paddle", opset_imports={"": OPSET})
 
-    constants = (v for node in graph.all_nodes() for v in node.inputs if v and v.const_value is not None)
+    constants = (
+        v for node in graph.all_nodes() for v in node.inputs if v and v.const_value is not None
+    )
     weights, first = [], nodes[0]
     for value in dict.fromkeys(constants):
         if "parameter" in value.meta:

@@ -23,12 +23,28 @@ from ipu_bridge.frontends.paddle.program import (
 )
 from ipu_bridge.frontends.paddle.registry import LEGACY_FORMS, LegacyForm
 
-_DENSE_TENSOR = 7
+_DENSE_TENSOR, _TENSOR_ARRAY = 7, 13
 # The field that holds an attribute's value, by its type code.
-_FIELDS = (
-    "i f s ints floats strings b bools block_idx l blocks_idx longs float64s var_name vars_name "
-    "float64 scalar scalars"
-).split()
+_FIELDS = [
+    "i",
+    "f",
+    "s",
+    "ints",
+    "floats",
+    "strings",
+    "b",
+    "bools",
+    "block_idx",
+    "l",
+    "blocks_idx",
+    "longs",
+    "float64s",
+    "var_name",
+    "vars_name",
+    "float64",
+    "scalar",
+    "scalars",
+]
 _SCALAR_FIELDS = {1: "b", 2: "i", 3: "r"}
 
 # Settings of CPU and GPU kernels, harmless at these values only.
@@ -43,7 +59,11 @@ _INERT_AT = {
     "fuse_with_relu": False,
     "use_addto": False,
     "head_number": 1,
-    **{f"fused_{kind}_{slot}": [] for kind in ("reshape", "transpose") for slot in ("X", "Y", "Out")},
+    **{
+        f"fused_{kind}_{slot}": []
+        for kind in ("reshape", "transpose")
+        for slot in ("X", "Y", "Out")
+    },
 }
 
 
@@ -64,7 +84,9 @@ def read_legacy(data: bytes) -> Program:
     except DecodeError as error:
         raise MalformedProgram("it is truncated, damaged or of another format") from error
     except (LookupError, TypeError, ValueError) as error:
-        raise MalformedProgram(f"its structure is broken ({type(error).__name__}: {error})") from error
+        raise MalformedProgram(
+            f"its structure is broken ({type(error).__name__}: {error})"
+        ) from error
 
 
 class _Reader:
@@ -72,6 +94,7 @@ class _Reader:
         self._blocks = description.blocks
         self._program = Program()
         self._unread = set(range(len(self._blocks)))
+        self._elements: dict[str, str] = {}  # for each tensor array, a variable written to it
 
     def read(self) -> Program:
         program = self._program
@@ -79,7 +102,10 @@ class _Reader:
             for variable in block.vars:
                 self._variable(variable)
         program.main = self._block(0, 0)
-        for op_type, side, names in (("feed", "Out", program.main.arguments), ("fetch", "X", program.main.results)):
+        for op_type, side, names in (
+            ("feed", "Out", program.main.arguments),
+            ("fetch", "X", program.main.results),
+        ):
             ports = [_slots(op) for op in self._blocks[0].ops if op.type == op_type]
             ports.sort(key=lambda port: port.attributes["col"])
             names += [(port.inputs | port.outputs)[side][0] for port in ports]
@@ -106,6 +132,10 @@ class _Reader:
         for op in map(_slots, self._blocks[index].ops):
             written = op.outputs.get("Out", [])
             name = written[0] if written else op.type
+            if op.type == "write_to_array":
+                op.inputs["Array"], self._elements[name] = written, op.inputs["X"][0]
+            elif op.type == "fake_channel_wise_quantize_abs_max" and op.attributes.get("is_test"):
+                op.inputs["InScale"] = op.outputs["OutScale"]  # it reads what training left there
             if op.type == "while":
                 body = self._block(op.attributes["sub_block"], depth + 1)
                 block.operations.append(loop(name, op.inputs["Condition"][0], written, body))
@@ -117,7 +147,14 @@ class _Reader:
                 branches.select(name, op.inputs["Mask"][0], otherwise, then, written[0])
             elif op.type not in ("feed", "fetch"):
                 block.operations.append(_operation(op))
+        arrays = (_text(v.name) for v in self._blocks[index].vars if v.type.type == _TENSOR_ARRAY)
+        block.operations[:0] = [self._empty_array(a) for a in arrays if a in self._elements]
         return block
+
+    def _empty_array(self, name: str) -> Operation:
+        """No operator makes one: it is empty when its block starts."""
+        element = self._program.types[self._elements[name]].dtype
+        return Operation("create_array", [], [name], {"dtype": element.name}, name)
 
 
 def _text(text: str | bytes) -> str:
@@ -150,7 +187,9 @@ def _operation(op: _Slots) -> Operation:
     scope = str(op.attributes.get("op_namescope", "/")).removesuffix("/")
     written = [name for names in op.outputs.values() for name in names]
     form = LEGACY_FORMS.get(op.type)
-    first = op.outputs.get(form.results[0].rstrip("*"), written) if form and form.results else written
+    first = (
+        op.outputs.get(form.results[0].rstrip("*"), written) if form and form.results else written
+    )
     name = f"{scope}/{first[0]}".lstrip("/") if first else op.type
     if form is None:
         return Operation(f"legacy {op.type}", [], list(written), {}, name)

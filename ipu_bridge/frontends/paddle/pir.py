@@ -15,10 +15,24 @@ from ipu_bridge.frontends.paddle.program import (
     Program,
     tensor_type,
 )
+from ipu_bridge.frontends.paddle.schedule import names
 
 _NEWEST_VERSION = 4
 _NON_FINITE = {"INF": float("inf"), "-INF": float("-inf"), "NaN": float("nan")}
 _NUMPY_DTYPE_NAMES = {"Undefined(ALL_DTYPE)": None}
+
+# The operand that an in-place operator's first result overwrites, where it is not the first.
+_OVERWRITTEN = {"assign_out_": 1, "where_": 1}
+# These overwrite only statistics or random state, and only in training.
+_KEEP_OPERANDS = (
+    "batch_norm_",
+    "sync_batch_norm_",
+    "rnn",
+    "fake_",
+    "quantize_",
+    "dequantize_",
+    "moving_average_",
+)
 
 
 def read_pir(data: bytes) -> Program:
@@ -47,6 +61,10 @@ class _Reader:
         self._names: dict[int, str | list[str]] = {}  # by value id; a list for a list of tensors
         self._taken: Counter[str] = Counter()
         self._fetched: list[tuple[int, str, str]] = []
+        self._depths: dict[str, int] = {}  # of the block that defines each variable
+        self._retyped: dict[
+            str, str
+        ] = {}  # what a variable is called after, say, a reshape in place
 
     def read(self, block: Any) -> Program:
         program = self._program
@@ -69,6 +87,7 @@ class _Reader:
             block.arguments.append(
                 self._tensor(argument["#"], argument["TT"], self._fresh("argument"))
             )
+        self._depths.update(dict.fromkeys(block.arguments, depth))
         for op in source["ops"]:
             self._operation(op, block, depth)
         return block
@@ -79,7 +98,9 @@ class _Reader:
             self._parameter(op)
             return
         attributes = _attributes(op)
-        inputs: list[Any] = [self._names[i["%"]] if i["%"] else None for i in op["I"]]
+        inputs: list[Any] = [
+            self._current(self._names[i["%"]]) if i["%"] else None for i in op["I"]
+        ]
         if kind in ("1.data", "1.feed"):
             (result,) = op["O"]
             program.main.arguments.append(
@@ -100,7 +121,51 @@ class _Reader:
             name = self._fresh(attributes.pop("struct_name", "/") + op_type)
             blocks = [self._block(r["blocks"][0], depth + 1) for r in op.get("regions", ())]
             outputs = [self._result(result, name, i) for i, result in enumerate(op["O"])]
-            block.operations.append(Operation(op_type, inputs, outputs, attributes, name, blocks))
+            self._depths.update(dict.fromkeys(names(outputs), depth))
+            operation = Operation(op_type, inputs, outputs, attributes, name, blocks)
+            if kind.endswith("_") and not kind[2:].startswith(_KEEP_OPERANDS):
+                self._overwrite(
+                    operation, op["O"][0]["%"], inputs[_OVERWRITTEN.get(kind[2:], 0)], depth
+                )
+            self._return_writes(operation, depth)
+            block.operations.append(operation)
+
+    def _current(self, variable: Any) -> Any:
+        if isinstance(variable, list):
+            return [self._current(part) for part in variable]
+        while variable in self._retyped:
+            variable = self._retyped[variable]
+        return variable
+
+    def _overwrite(self, operation: Operation, value_id: int, target: Any, depth: int) -> None:
+        """The result has an id of its own, but later readers of the operand see it too."""
+        result, types = operation.outputs[0], self._program.types
+        if not isinstance(target, str) or not isinstance(result, str):
+            return
+        if types.get(target) == types.get(result):
+            operation.outputs[0] = self._names[value_id] = target
+        elif self._depths.get(target, 0) == depth:
+            self._retyped[target] = result
+        else:  # the declared type has to cover both
+            before, after = types[target], types[result]
+            if before.dtype != after.dtype or len(before.shape) != len(after.shape):
+                raise MalformedProgram(
+                    f"{operation.name} changes an outer variable's rank or dtype"
+                )
+            pairs = zip(before.shape, after.shape, strict=True)
+            types[target] = before._replace(shape=tuple(a if a == b else -1 for a, b in pairs))
+            operation.outputs[0] = self._names[value_id] = target
+
+    def _return_writes(self, operation: Operation, depth: int) -> None:
+        """Outer variables that a branch or loop overwrites become further results of it."""
+        written = (n for b in operation.blocks for op in b.operations for n in names(op.outputs))
+        outer = list(dict.fromkeys(n for n in written if self._depths.get(n, 0) <= depth))
+        operation.outputs += outer
+        for block in operation.blocks:
+            block.results += outer
+        if operation.type == "while":
+            operation.inputs += outer
+            operation.blocks[0].arguments += outer
 
     def _parameter(self, op: Any) -> None:
         name = self._tensor(op["O"]["%"], op["O"]["TT"], op["A"][3])

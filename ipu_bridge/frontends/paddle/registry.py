@@ -40,7 +40,11 @@ def rule(*op_types: str) -> Callable[[_Function], _Function]:
 
 
 def legacy(
-    names: str, operands: str = "X", results: str = "Out", to: str | None = None, **renamed: str | None
+    names: str,
+    operands: str = "X",
+    results: str = "Out",
+    to: str | None = None,
+    **renamed: str | None,
 ) -> None:
     """Say how legacy operators map to the rule `to`, by default the one of their own name.
 

@@ -52,7 +52,11 @@ def randomize(program, seed):
         before = np.array(tensor)
         if before.dtype.kind == "f":
             positive = before.size and (before == 1).all()
-            after = rng.uniform(0.5, 1.5, before.shape) if positive else rng.normal(0, 0.4, before.shape)
+            after = (
+                rng.uniform(0.5, 1.5, before.shape)
+                if positive
+                else rng.normal(0, 0.4, before.shape)
+            )
             tensor.set(after.astype(before.dtype), paddle.CPUPlace())
 
 

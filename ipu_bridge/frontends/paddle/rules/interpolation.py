@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.dialect.values import F32, F64, I64, constant, rank
+from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.emitter import Emitter
 from ipu_bridge.frontends.paddle.registry import legacy, rule
 from ipu_bridge.frontends.paddle.rules.channels import channels_first
@@ -16,7 +18,10 @@ _METHODS = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
 _OUTER_CUBIC_WEIGHT = -0.09375  # of a pixel 1.5 away
 
 
-@rule(*(f"{prefix}{method}_interp" for prefix in ("", "legacy_") for method in _METHODS))
+@rule(
+    "interp_antialias",
+    *(f"{prefix}{method}_interp" for prefix in ("", "legacy_") for method in _METHODS),
+)
 @channels_first
 def interpolate(
     g: Emitter,
@@ -53,12 +58,23 @@ def interpolate(
     if interp_method == "nearest":
         return _nearest(g, x, sizes, factors, align_corners)
     is_cubic = interp_method == "bicubic"
+    if g.operation.type == "interp_antialias":
+        if align_corners:
+            raise Refusal("antialias with align_corners is not supported", "Turn one of them off.")
+        filtered = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5}
+        return _resized(g, x, x, sizes, factors, mode="cubic" if is_cubic else "linear", **filtered)
     centred = "pytorch_half_pixel" if is_cubic or align_mode == 0 else "asymmetric"
     modes = {"mode": "cubic" if is_cubic else "linear"}
     modes["coordinate_transformation_mode"] = "align_corners" if align_corners else centred
     y = _shifted_where_single(g, x, sizes, factors) if is_cubic and not align_corners else x
-    if factors is None or align_corners:
-        return g.op("Resize", y, None, None, g.vector([*g.sizes(x)[:2], sizes]), **modes)
+    return _resized(g, y, x, sizes, None if align_corners else factors, **modes)
+
+
+def _resized(
+    g: Emitter, y: ir.Value, like: ir.Value, sizes: ir.Value, factors: ir.Value | None, **modes: Any
+) -> ir.Value:
+    if factors is None:
+        return g.op("Resize", y, None, None, g.vector([*g.sizes(like)[:2], sizes]), **modes)
     return g.op("Resize", y, None, g.op("Concat", g.const([1, 1], F32), factors, axis=0), **modes)
 
 

@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 
 import ml_dtypes
+import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.dialect import values
-from ipu_bridge.dialect.values import I32, rank
+from ipu_bridge.dialect.values import I32, Array, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.emitter import Emitter, Ints
 from ipu_bridge.frontends.paddle.registry import legacy, rule
@@ -80,7 +81,8 @@ def _max_pool(
     pads = _with_ceiling(pads, strides, ceil)
     if _is_native(pads, kernel):
         return g.op("MaxPool", x, kernel_shape=kernel, strides=strides, pads=pads)
-    padded = _padded(g, x, pads, float(ml_dtypes.finfo(values.dtype(x)).min))
+    lowest = ml_dtypes.finfo(values.dtype(x)).min  # type: ignore[no-untyped-call]
+    padded = _padded(g, x, pads, float(lowest))
     return g.op("MaxPool", padded, kernel_shape=kernel, strides=strides)
 
 
@@ -95,7 +97,9 @@ def _average_pool(
 ) -> ir.Value:
     window, pads = {"kernel_shape": kernel, "strides": strides}, _with_ceiling(given, strides, ceil)
     # Padding that counts reaches as far past the end as it does before the start.
-    counted = [0 if exclusive else min(pair) for pair in zip(pads, pads[: len(kernel)] * 2)]
+    counted = [
+        0 if exclusive else min(pair) for pair in zip(pads, pads[: len(kernel)] * 2, strict=True)
+    ]
     if _is_native(pads, kernel) and (exclusive or counted == pads):
         return g.op("AveragePool", x, **window, pads=pads, count_include_pad=int(not exclusive))
     ones = g.op("Expand", g.const(1, values.dtype(x)), g.vector([1, 1, *g.sizes(x)[2:]]))
@@ -163,6 +167,44 @@ def max_pool_with_index(
 
 
 legacy("max_pool2d_with_index max_pool3d_with_index", "X", "Out Mask", ksize="kernel_size")
+
+
+def _fractional_windows(size: int, count: int, kernel: int, u: float) -> Array:
+    """The places that each window reads, as [count, widest]; a narrow one repeats its last."""
+    step, shift = np.float32(size - kernel) / np.float32(count - bool(kernel)), np.float32(u)
+    if not kernel:
+        base = size // count
+        shift *= min((base + 2) / step - 1, (size + 1 - base) / step - (count - 1))
+    edges = ((np.arange(count + 1, dtype=np.float32) + shift) * step).astype(int) - int(
+        shift * step
+    )
+    starts, ends = edges[:-1], np.minimum(edges[:-1] + kernel if kernel else edges[1:], size)
+    return np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1)
+
+
+@rule("fractional_max_pool2d", "fractional_max_pool3d")
+def fractional_max_pool(
+    g: Emitter,
+    x: ir.Value,
+    *,
+    output_size: Sequence[int],
+    kernel_size: Sequence[int],
+    random_u: float,
+    return_mask: bool = False,
+) -> ir.Value:
+    if not random_u:
+        raise Refusal("its windows are drawn at random on every call", "Give it a random_u.")
+    sizes, y = g.known(g.sizes(x)[2:]), x
+    if sizes is None:
+        raise Refusal("its windows depend on a free dimension", "Export with fixed sizes.")
+    for axis, (size, count, kernel) in enumerate(
+        zip(sizes, output_size, kernel_size, strict=True), 2
+    ):
+        if not (kernel < size and bool(kernel) < count <= size):
+            raise Refusal(f"it cannot fit {count} windows to a size of {size}")
+        y = g.op("Gather", y, _fractional_windows(size, count, kernel, random_u), axis=axis)
+        y = g.op("ReduceMax", y, [axis + 1], keepdims=0)
+    return y
 
 
 @rule("unpool", "unpool3d")

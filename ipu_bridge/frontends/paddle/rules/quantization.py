@@ -68,7 +68,7 @@ def fake_quantize(
 
 legacy("fake_quantize_dequantize_abs_max fake_quantize_abs_max", "X", "Out OutScale")
 legacy("fake_channel_wise_quantize_dequantize_abs_max", "X", "Out OutScale")
-legacy("fake_channel_wise_quantize_abs_max", "X", "Out OutScale")
+legacy("fake_channel_wise_quantize_abs_max", "X InScale", "Out OutScale")
 legacy("fake_quantize_dequantize_moving_average_abs_max", "X InScale -InAccum -InState")
 legacy("fake_quantize_moving_average_abs_max", "X InScale -InAccum -InState", "Out OutScale")
 legacy("fake_quantize_range_abs_max", "X InScale -Iter", "Out OutScale")

@@ -33,3 +33,24 @@ case(
     X,
     refused=True,
 )
+
+
+def overwritten(x):
+    total, i, end = x * 2, paddle.zeros([1], "int64"), paddle.full([1], 3, "int64")
+    going = i < end
+    with paddle.static.nn.control_flow.While(going).block():
+        paddle.assign(total * 0.5 + x, total)
+        paddle.increment(i)
+        paddle.assign(i < end, going)
+    return total + 1, i + 1
+
+
+def overwritten_operand(x):
+    count = x.sum().reshape([1])
+    before = count * 2
+    after = paddle.increment(count, 3)
+    return before, after * 2, count * 4
+
+
+case("overwritten", overwritten, X)
+case("overwritten_operand", overwritten_operand, X)

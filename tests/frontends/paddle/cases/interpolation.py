@@ -56,3 +56,5 @@ for method in ("nearest", "bilinear"):
             X,
             pir=False,
         )
+for mode in ("bilinear", "bicubic"):
+    case(f"antialias_{mode}", lambda x, m=mode: resized(x, mode=m, antialias=True), X, legacy=False)

@@ -46,3 +46,28 @@ case(
     X,
 )
 case("lp", lambda x: [F.lp_pool2d(x, 2, 2), F.lp_pool2d(x.abs(), 3, 3, 2, 1)], X, legacy=False)
+case(
+    "fractional",
+    lambda x: [
+        F.fractional_max_pool2d(x, size, kernel, u)
+        for size in (3, (4, 5), (7, 10))
+        for kernel in (None, 2, (3, 2))
+        for u in (0.1, 0.5, 0.9)
+    ],
+    floats(2, 2, 12, 17),
+    legacy=False,
+)
+case(
+    "fractional_volume",
+    lambda x: F.fractional_max_pool3d(x, (2, 3, 4), random_u=0.3),
+    floats(1, 2, 5, 6, 7),
+    legacy=False,
+)
+case(
+    "ceil_both_ways",
+    lambda x: [
+        F.avg_pool2d(x, k, s, p, ceil_mode=True, exclusive=False)
+        for k, s, p in ((3, 2, 1), (4, 3, 1), (3, 3, [1, 0, 0, 1]))
+    ],
+    X,
+)

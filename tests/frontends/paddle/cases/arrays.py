@@ -1,0 +1,30 @@
+import numpy as np
+import paddle
+from paddle import nn
+from paddle.tensor import array_length, array_read, array_write
+from paddle.tensor.manipulation import tensor_array_to_tensor
+
+from . import case, floats
+
+X = floats(3, 5, 4)
+
+
+def rewritten(x):
+    first, second = (paddle.full([1], i, "int64") for i in (0, 1))
+    array = array_write(x, first)
+    array_write(x * 2, second, array)
+    before = array_read(array, first)
+    array_write(before + 1, first, array)
+    return before, tensor_array_to_tensor(array, axis=1)[0], array_length(array)
+
+
+case("rewritten", rewritten, X)
+for cell in (nn.SimpleRNNCell, nn.GRUCell, nn.LSTMCell):
+    case(cell.__name__, lambda x, c=cell: nn.RNN(c(4, 3))(x), X, free=(0, 1))
+case(
+    "both_ways",
+    lambda x, n: nn.BiRNN(nn.GRUCell(4, 3), nn.GRUCell(4, 3))(x, sequence_length=n),
+    X,
+    np.int64([5, 2, 0]),
+)
+case("projected", lambda x: nn.LSTM(4, 3, proj_size=2)(x), X, legacy=False)
