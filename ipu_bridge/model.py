@@ -8,21 +8,20 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ipu_bridge import _native
-from ipu_bridge.dialect.values import Array, Dims
+from ipu_bridge.dialect.values import Array
 from ipu_bridge.errors import CompileError, InputError, OptionError
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.executable.onnx_export import export_onnx
-from ipu_bridge.executable.signature import Signature, TensorSpec
+from ipu_bridge.executable.signature import Shapes, Signature, TensorSpec
 from ipu_bridge.files import StrPath
 from ipu_bridge.runtime.devices import Device
+from ipu_bridge.runtime.layers import LayerProgram
 from ipu_bridge.runtime.program import Program
-from ipu_bridge.tensors import from_numpy_like, to_iarray
+from ipu_bridge.tensors import from_numpy_like
 
 MAX_CACHED_SHAPES = 8
 
 _log = logging.getLogger("ipu_bridge")
-Shapes = tuple[Dims, ...]
 
 
 class Model:
@@ -42,6 +41,7 @@ class Model:
         self._executable = executable if isinstance(executable, Executable) else None
         self._programs: OrderedDict[Shapes, Program] = OrderedDict()
         self._latest: tuple[Shapes, Program] | None = None
+        self._inspected: tuple[Shapes, LayerProgram] | None = None
         self._cache_lock = threading.Lock()
         self._compile_lock = threading.Lock()
 
@@ -55,9 +55,21 @@ class Model:
         """Where the model runs: `device.kind` is "ipu", "ipu_model" or "simulator"."""
         return self._device
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """Tensors by name in; NumPy arrays by name out, in the model's order."""
-        return dict(zip(self._output_names, self._execute(self._in_order(inputs)), strict=False))
+    @property
+    def keep_fp32(self) -> tuple[str, ...]:
+        """What stays in float32 by choice: the user's, and that of `precision="auto"`."""
+        return self._current().options.keep_fp32
+
+    def run(
+        self, inputs: Mapping[str, Any], *, on_layer: Callable[[str, Array], object] | None = None
+    ) -> dict[str, Array]:
+        """Tensors by name in; NumPy arrays by name out, in the model's order.
+
+        `on_layer` is called after the run with each layer's name and output, in the source's order.
+        """
+        return dict(
+            zip(self._output_names, self._execute(self._in_order(inputs), on_layer), strict=False)
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """One output or a tuple, of the same kind of tensor as the first input."""
@@ -110,14 +122,25 @@ class Model:
             raise InputError(" ".join([*unknown, *missing, self._takes()]))
         return tensors
 
-    def _execute(self, tensors: Sequence[Any]) -> list[Array]:
-        arrays = list(map(checked_input, self._signature.inputs, tensors))
+    def _execute(
+        self, tensors: Sequence[Any], on_layer: Callable[[str, Array], object] | None = None
+    ) -> list[Array]:
+        arrays = list(map(TensorSpec.checked, self._signature.inputs, tensors))
         shapes = tuple([array.shape() for array in arrays])
         latest = self._latest
         if latest is None or latest[0] != shapes:
             self._latest = latest = (shapes, self._program(shapes))
             self._executable = latest[1].executable
-        return latest[1].run(arrays)
+        if on_layer is None:
+            return latest[1].run(arrays)
+        with self._compile_lock:
+            if self._inspected is None or self._inspected[0] != shapes:
+                self._inspected = (shapes, LayerProgram(latest[1].executable, self._device))
+            program = self._inspected[1]
+        results, layers = program.run(arrays)
+        for layer, array in layers.items():
+            on_layer(layer.name, array)
+        return results
 
     def _cached(self, shapes: Shapes) -> Program | None:
         with self._cache_lock:
@@ -155,14 +178,3 @@ class Model:
                 if len(self._programs) > MAX_CACHED_SHAPES:
                     self._programs.popitem(last=False)
             return program
-
-
-def checked_input(spec: TensorSpec, tensor: Any) -> _native.IArray:
-    """The tensor as an IArray, if it has the input's dtype."""
-    try:
-        array = to_iarray(tensor)
-    except InputError as error:
-        raise InputError(f"Cannot use the input {spec}. {error}") from None
-    if array.dtype != spec.dtype:
-        raise InputError(f"The input {spec.name!r} must be {spec.dtype}; got {array.dtype}.")
-    return array

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from ipu_bridge.errors import OptionError
 
-PRECISIONS = ("fp32", "fp16")
+PRECISIONS = ("fp32", "fp16", "auto")
 DEVICES = ("auto", "ipu", "ipu_model", "simulator")
 
 
@@ -17,10 +19,12 @@ DEVICES = ("auto", "ipu", "ipu_model", "simulator")
 class Options:
     precision: str = "fp32"
     keep_fp32: tuple[str, ...] = ()
+    tolerance: float = 0.01
     outputs: tuple[str, ...] = ()  # empty for the model's own
 
     def __post_init__(self) -> None:
         one_of("precision", self.precision, PRECISIONS)
+        object.__setattr__(self, "tolerance", number("tolerance", self.tolerance, 0, 1))
         for name in ("keep_fp32", "outputs"):
             object.__setattr__(self, name, names(name, getattr(self, name)))
 
@@ -28,6 +32,13 @@ class Options:
 def one_of(option: str, value: Any, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise OptionError(f"{option} must be one of {', '.join(choices)}; got {value!r}.")
+
+
+def number(option: str, given: Any, low: float, high: float = math.inf) -> float:
+    if isinstance(given, bool) or not isinstance(given, Real) or not low <= float(given) <= high:
+        bounds = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
+        raise OptionError(f"{option} must be a number {bounds}; got {given!r}.")
+    return float(given)
 
 
 def names(option: str, given: Any) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from ipu_bridge.errors import OptionError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
+    flags.add_inputs(parser)
     text = "the ONNX file to write; without it the model is only checked"
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=text)
 
@@ -27,7 +28,9 @@ def run(arguments: argparse.Namespace) -> None:
         model.export_onnx(arguments.output)
     if arguments.json:
         written = arguments.output and str(arguments.output)
-        print(json.dumps({**signature.to_json(), "written": written}))
+        print(json.dumps({**signature.to_json(), "keep_fp32": model.keep_fp32, "written": written}))
     else:
         print(signature)
+        if arguments.precision == "auto":
+            print(f"In float32: {', '.join(model.keep_fp32) or 'nothing'}")
         print(f"Wrote {arguments.output}." if arguments.output else "Compiled. Add -o to save it.")

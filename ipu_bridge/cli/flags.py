@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import argparse
 import re
+from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import ipu_bridge
 from ipu_bridge.cli.progress import progress
-from ipu_bridge.cli.tensor_files import read_tensors
+from ipu_bridge.cli.tensor_files import Tensors, read_tensors
 from ipu_bridge.errors import OptionError
-from ipu_bridge.options import DEVICES, PRECISIONS
+from ipu_bridge.options import DEVICES, PRECISIONS, Options
 
 if TYPE_CHECKING:
+    from ipu_bridge.compilation import Compilation
     from ipu_bridge.model import Model
 
 
@@ -35,6 +37,8 @@ def add_compile_flags(parser: argparse.ArgumentParser) -> None:
     add_outputs(group)
     group.add_argument("--precision", choices=PRECISIONS, default="fp32")
     repeatable("--keep-fp32", "NAME", "a node or operator type that stays in float32")
+    text = "the largest error of an output or layer, as a share of its largest value"
+    group.add_argument("--tolerance", type=float, default=Options.tolerance, help=text)
     group.add_argument("--device", choices=DEVICES, default="auto")
 
 
@@ -50,20 +54,26 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     return found[1], tuple(map(int, re.findall("[0-9]+", found[2])))
 
 
-def compile_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {
-        "input_shapes": dict(arguments.shape),
-        "constant_inputs": read_tensors(arguments.constant_input),
-        "outputs": arguments.outputs,
-        "precision": arguments.precision,
-        "keep_fp32": arguments.keep_fp32,
-        "device": arguments.device,
-    }
+def compilation(arguments: argparse.Namespace) -> Compilation:
+    """Input files, where the command has them, are the sample that `--precision auto` needs."""
+    from ipu_bridge.compilation import Compilation
+
+    given = vars(arguments)
+    options = Options(**{f.name: given[f.name] for f in fields(Options) if f.name in given})
+    constants = read_tensors(arguments.constant_input)
+    found = Compilation(arguments.model, options, dict(arguments.shape), None, constants)
+    if options.precision == "auto" and "input" in given:
+        found.use_examples(read_inputs(arguments, found.inputs), "--input")
+    return found
 
 
 def compiled(arguments: argparse.Namespace) -> Model:
+    from ipu_bridge.compiler import model_of
+    from ipu_bridge.runtime import devices
+
     with progress("Compiling"):
-        return ipu_bridge.compile(arguments.model, **compile_keywords(arguments))
+        device = devices.choose(arguments.device)
+        return model_of(compilation(arguments), device)
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
@@ -74,8 +84,8 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def input_files(arguments: argparse.Namespace) -> list[str]:
-    return [*arguments.files, *arguments.input]
+def read_inputs(arguments: argparse.Namespace, names: Iterable[str]) -> Tensors:
+    return read_tensors([*arguments.files, *arguments.input], list(names))
 
 
 def refuse_overwriting_model(arguments: argparse.Namespace) -> None:

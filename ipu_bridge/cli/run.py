@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ipu_bridge.cli import flags
 from ipu_bridge.cli.progress import progress
-from ipu_bridge.cli.tensor_files import check_output_path, read_tensors, write_tensors
+from ipu_bridge.cli.tensor_files import check_output_path, write_tensors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     model = flags.compiled(arguments)
-    inputs = read_tensors(flags.input_files(arguments), [s.name for s in model.signature.inputs])
+    inputs = flags.read_inputs(arguments, (spec.name for spec in model.signature.inputs))
     if arguments.output:
         check_output_path(arguments.output, len(model.signature.outputs))
     with progress("Running"):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.executable.signature import Signature
 from ipu_bridge.options import Options
 
@@ -17,3 +18,4 @@ class Executable:
     model: ir.Model
     signature: Signature
     options: Options
+    layers: tuple[Layer, ...] = ()

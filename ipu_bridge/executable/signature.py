@@ -8,6 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ipu_bridge.errors import InputError
+from ipu_bridge.tensors import IArray, to_iarray
+
+Shapes = tuple[tuple[int, ...], ...]  # one for each input
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -20,6 +25,10 @@ class TensorSpec:
     @property
     def is_static(self) -> bool:
         return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.shape or ())
 
     @property
     def shape_text(self) -> str:
@@ -37,6 +46,16 @@ class TensorSpec:
         if any(isinstance(a, int) and a != b for a, b in zip(self.shape, shape, strict=True)):
             return f"must have shape {self.shape_text}; got {shape}"
         return None
+
+    def checked(self, tensor: Any) -> IArray:
+        """The tensor as an IArray, if it has this dtype."""
+        try:
+            array = to_iarray(tensor)
+        except InputError as error:
+            raise InputError(f"Cannot use the input {self}. {error}") from None
+        if array.dtype != self.dtype:
+            raise InputError(f"The input {self.name!r} must be {self.dtype}; got {array.dtype}.")
+        return array
 
     def __str__(self) -> str:
         return f"{self.name}: {'?' if self.dtype is None else self.dtype} {self.shape_text}"

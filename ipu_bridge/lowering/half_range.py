@@ -34,7 +34,7 @@ _CARRY_INTEGERS = ELEMENTWISE | MOVEMENT | {"ReduceSum", "ReduceMean", "CumSum"}
 
 
 def nodes_needing_range(graph: ir.Graph) -> set[ir.Node]:
-    masking, sensitive = _feeding_only_softmax(graph), _sensitive_near_zero(graph)
+    masking, sensitive = feeding_only_softmax(graph), _sensitive_near_zero(graph)
     needing: set[ir.Node] = set()
     wide: set[ir.Value] = set()
     for node in graph:
@@ -72,7 +72,7 @@ def _keeps_magnitude(node: ir.Node) -> bool:
     return node.op_type in _KEEP_MAGNITUDE
 
 
-def _feeding_only_softmax(graph: ir.Graph) -> set[ir.Node]:
+def feeding_only_softmax(graph: ir.Graph) -> set[ir.Node]:
     found: set[ir.Node] = set()
     for node in reversed(graph):
         if node.op_type in _PASS_MASKS_ON and all(

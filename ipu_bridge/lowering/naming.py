@@ -8,9 +8,11 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.names import UniqueNames
-from ipu_bridge.dialect.operators import RESERVED_NAME_PARTS
+from ipu_bridge.dialect.operators import DEVICE_DTYPES, RESERVED_NAME_PARTS
 from ipu_bridge.dialect.values import Origin, dims, dtype, operands, origins, source_names
+from ipu_bridge.lowering.half_range import feeding_only_softmax
 
 
 def finalize_names(graph: ir.Graph, outputs: Sequence[str]) -> None:
@@ -39,6 +41,21 @@ def finalize_names(graph: ir.Graph, outputs: Sequence[str]) -> None:
     for node in graph:
         node.name = node_name(origins(node)[0].name or node.op_type)
     graph.meta.clear()
+
+
+def locate_layers(graph: ir.Graph, layers: Sequence[Layer]) -> tuple[Layer, ...]:
+    """The layers whose results the finished graph still computes, each with its value's name."""
+    masking = feeding_only_softmax(graph)
+    holders = {
+        name: (value.name or "", node in masking)
+        for node in graph
+        for value in node.outputs
+        if dtype(value) in DEVICE_DTYPES
+        for name in source_names(value)
+    }
+    return tuple(
+        Layer(*layer[:4], *holders[layer.tensor]) for layer in layers if layer.tensor in holders
+    )
 
 
 def _give_outputs_their_own_nodes(graph: ir.Graph, names: Sequence[str]) -> None:

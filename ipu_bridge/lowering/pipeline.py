@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ipu_bridge.collector import collection_paused
+from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.operators import GRAPHCORE, IR_VERSION, OPSET
 from ipu_bridge.dialect.values import Array, Dims
 from ipu_bridge.dialect.verify import verify
@@ -17,7 +18,7 @@ from ipu_bridge.lowering import fusion
 from ipu_bridge.lowering.cleanup import merge_duplicates, remove_dead_nodes
 from ipu_bridge.lowering.half import to_half
 from ipu_bridge.lowering.legalize import legalize
-from ipu_bridge.lowering.naming import finalize_names
+from ipu_bridge.lowering.naming import finalize_names, locate_layers
 from ipu_bridge.lowering.narrow import narrow
 from ipu_bridge.lowering.repeats import shrink_repeated_constants
 from ipu_bridge.lowering.specialize import Port, specialize
@@ -34,6 +35,7 @@ class Lowered:
     model: ir.Model
     inputs: list[Port]
     outputs: list[Port]
+    layers: tuple[Layer, ...]
 
 
 @collection_paused()
@@ -43,7 +45,7 @@ def lower(
     """`shapes` and `constants` together cover the source's inputs. The source is not changed."""
     # Fix shapes, fold constants, resolve control flow, and apply the operator rules.
     _progress.debug("fixing shapes and folding constants")
-    graph, inputs, outputs = specialize(source, shapes, constants, options)
+    graph, inputs, outputs, layers = specialize(source, shapes, constants, options)
     half = (
         [functools.partial(to_half, keep=options.keep_fp32)] if options.precision == "fp16" else []
     )
@@ -77,4 +79,4 @@ def lower(
     if any(node.domain == GRAPHCORE for node in graph):
         graph.opset_imports[GRAPHCORE] = 1
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="ipu_bridge")
-    return Lowered(model, inputs, outputs)
+    return Lowered(model, inputs, outputs, locate_layers(graph, layers))

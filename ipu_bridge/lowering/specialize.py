@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx import defs
 
+from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.operators import DEVICE_DTYPES, OPERATORS
 from ipu_bridge.dialect.values import (
     BF16,
@@ -44,7 +45,7 @@ class Port(NamedTuple):
 
 def specialize(
     source: ir.Model, shapes: Mapping[str, Dims], constants: Mapping[str, Array], options: Options
-) -> tuple[ir.Graph, list[Port], list[Port]]:
+) -> tuple[ir.Graph, list[Port], list[Port], list[Layer]]:
     graph = ir.Graph([], [], nodes=[], name=source.graph.name or "graph")
     sweep = Sweep(source, graph)
     bound, inputs = {}, []
@@ -73,7 +74,7 @@ def specialize(
         if 0 not in dims(value):
             graph.outputs.append(value)
     _check_kept(options.keep_fp32, sweep.seen)
-    return graph, inputs, outputs
+    return graph, inputs, outputs, sweep.layers
 
 
 def host_dtype(value: ir.Value, role: str) -> DType:

@@ -13,7 +13,17 @@ from typing import Any, cast
 import onnx_ir as ir
 from onnx import defs
 
-from ipu_bridge.dialect.values import BF16, F32, Array, Origin, constant, new_value, source_names
+from ipu_bridge.dialect.layers import Layer
+from ipu_bridge.dialect.values import (
+    BF16,
+    F32,
+    Array,
+    Origin,
+    constant,
+    dtype,
+    new_value,
+    source_names,
+)
 from ipu_bridge.errors import CompileError, Problem, Refusal
 from ipu_bridge.lowering import rules, schemas, traversal
 from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, find_rule
@@ -50,6 +60,7 @@ class Sweep(Context):
         self._visits = 0
         self._chosen: set[ir.Value] = set()  # the outputs, which need not be the source's own
         self.seen: set[Origin] = set()
+        self.layers: list[Layer] = []
 
     def run(self, bound: Mapping[ir.Value, ir.Value], outputs: Sequence[ir.Value]) -> list[Item]:
         """Lower what `outputs` need, given the values of the source's inputs."""
@@ -201,11 +212,16 @@ class Sweep(Context):
     def _bind(self, node: ir.Node, results: Sequence[Item]) -> None:
         if any(map(self.wants, range(len(results), len(node.outputs)))):
             raise Refusal(f"only its first {len(results)} result(s) can be computed")
+        name, op_type = self.origins[0]
         for value, item in zip(node.outputs, results, strict=False):
             self._items[value] = item
             self._unknown.discard(value)
             if isinstance(item, ir.Value) and value.name and not self._scope.depth:
                 source_names(item).append(value.name)
+                if "scratch" not in value.meta:  # a frontend's own, inside one source operator
+                    repeated = self.layers and self.layers[-1].name == name
+                    label = value.name if repeated or value.index() else name
+                    self.layers.append(Layer(label, op_type, value.name, dtype(item).name))
 
     def _is_computed(self, value: ir.Value) -> bool:
         item = self._items.get(value)

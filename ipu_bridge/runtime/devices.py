@@ -21,6 +21,9 @@ class Device:
         return SimulatorSession(executable.model.graph)
 
 
+SIMULATOR = Device("simulator")
+
+
 @dataclass(frozen=True)
 class Finding:
     kind: str

@@ -12,7 +12,6 @@ from ipu_bridge import _native
 from ipu_bridge.dialect.values import Array, Dims, DType, dtype
 from ipu_bridge.errors import InputError
 from ipu_bridge.executable.executable import Executable
-from ipu_bridge.executable.signature import TensorSpec
 from ipu_bridge.runtime.backend import Session
 from ipu_bridge.runtime.devices import Device
 
@@ -23,7 +22,7 @@ class Program:
     def __init__(self, executable: Executable, device: Device) -> None:
         self.executable = executable
         graph, signature = executable.model.graph, executable.signature
-        streamed = [(i, spec) for i, spec in enumerate(signature.inputs) if not _is_empty(spec)]
+        streamed = [(i, spec) for i, spec in enumerate(signature.inputs) if not spec.is_empty]
         self._feeds = [
             (position, spec.name, None if spec.dtype == dtype(value) else dtype(value))
             for (position, spec), value in zip(streamed, graph.inputs, strict=True)
@@ -49,7 +48,7 @@ class Program:
         returned = iter(results)
         return [
             np.empty(cast(Dims, spec.shape), spec.dtype)
-            if _is_empty(spec)
+            if spec.is_empty
             else _native.IArray(next(returned)).astype(cast(DType, spec.dtype)).numpy()
             for spec in self.executable.signature.outputs
         ]
@@ -63,7 +62,3 @@ class Program:
             self._warned_of.add(name)
             _log.warning("The input %r has values beyond half precision; they became ±65504.", name)
         return converted
-
-
-def _is_empty(spec: TensorSpec) -> bool:
-    return 0 in (spec.shape or ())

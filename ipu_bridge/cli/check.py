@@ -1,0 +1,53 @@
+"""Compare with the source model layer by layer; name the first that overflows or drifts."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import math
+
+from ipu_bridge.cli import flags
+from ipu_bridge.cli.progress import progress
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    flags.add_inputs(parser)
+    parser.add_argument("--all", action="store_true", help="list every layer")
+    parser.set_defaults(precision="fp16")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ipu_bridge.runtime import devices
+
+    with progress("Checking"):
+        compilation = flags.compilation(arguments)
+        compilation.use_examples(flags.read_inputs(arguments, compilation.inputs), "--input")
+        rows, reference = compilation.check(devices.choose(arguments.device))
+    faults = [row for row in rows if row.status != "ok"]
+    if arguments.json:
+        layers = [
+            dataclasses.asdict(row) | {"error": row.error if math.isfinite(row.error) else None}
+            for row in rows
+        ]
+        first = layers[rows.index(faults[0])] if faults else None
+        print(
+            json.dumps({"ok": not faults, "first": first, "reference": reference, "layers": layers})
+        )
+        return int(bool(faults))
+    print(f"Compared {len(rows)} layers with {reference}.")
+    for row in rows if arguments.all else ():
+        print(f"{row.status:<10} {row.error:9.2e} {row.largest:10.4g}  {row.op_type} {row.layer}")
+    if not faults:
+        worst = max((row.error for row in rows), default=0)
+        print(f"All are within {arguments.tolerance:g}; the largest error is {worst:.2g}.")
+        return 0
+    first_overflow = next((row for row in faults if row.status == "overflows"), faults[0])
+    for row in dict.fromkeys([faults[0], first_overflow]):
+        print(
+            f"The first layer that {row.status} is {row.op_type} {row.layer!r} (tensor "
+            f"{row.tensor!r}): error {row.error:.2g}, values up to {row.largest:.4g}."
+        )
+    print(f"{len(faults)} layers are off. --precision auto finds the ones to keep in float32.")
+    return 1

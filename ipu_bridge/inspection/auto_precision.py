@@ -1,0 +1,125 @@
+"""Find few layers whose staying in float32 brings half precision within a tolerance.
+
+Every candidate is compiled and run on the simulator, so what is returned has been measured. The
+search first keeps what leaves half's range, then what adds the most error, and then gives back
+whatever it can.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import onnx_ir as ir
+
+from ipu_bridge import _native
+from ipu_bridge.dialect.layers import Layer
+from ipu_bridge.dialect.values import HALF_MAX, Array, operands, origins
+from ipu_bridge.executable.executable import Executable
+from ipu_bridge.inspection.errors import largest, relative_error
+from ipu_bridge.runtime.devices import SIMULATOR
+from ipu_bridge.runtime.layers import LayerProgram
+from ipu_bridge.runtime.program import Program
+
+MAX_PRUNING_TRIALS = 48
+_HEADROOM = 2  # other inputs will be somewhat larger than the sample
+_progress = logging.getLogger("ipu_bridge.progress")
+
+
+def layers_to_keep(
+    full: Executable,
+    in_half: Callable[[Sequence[str]], Executable],
+    sample: Sequence[_native.IArray],
+    tolerance: float,
+) -> list[str]:
+    """`full` is the model in float32; `in_half` compiles it with these layers kept."""
+    graph = full.model.graph
+    expected, reference = LayerProgram(_every_value(full), SIMULATOR).run(sample)
+
+    def passes(kept: Sequence[str]) -> bool:
+        _progress.debug("trying %d layers in float32", len(kept))
+        results = Program(in_half(kept), SIMULATOR).run(sample)
+        return all(
+            relative_error(*pair) <= tolerance for pair in zip(results, expected, strict=True)
+        )
+
+    if passes([]):
+        return []
+    needed = _out_of_range(
+        graph, {layer.value: x for layer, x in reference.items() if not layer.is_mask}
+    )
+    if needed and passes(needed):
+        return _pruned(needed, [], passes)
+    _, halves = LayerProgram(in_half(needed), SIMULATOR).run(sample)
+    ranked = [name for name in _by_added_error(full, reference, halves) if name not in needed]
+    count = 2
+    while count < len(ranked) and not passes(needed + ranked[:count]):
+        count *= 2
+    return _pruned(ranked[:count], needed, passes)
+
+
+def _every_value(full: Executable) -> Executable:
+    """A value inside a decomposed layer can overflow too."""
+    named = {layer.value for layer in full.layers}
+    inner = [
+        Layer(*origins(node)[0], "", "float32", value.name or "")
+        for node in full.model.graph
+        for value in node.outputs
+        if value.name not in named and value.dtype == ir.DataType.FLOAT
+    ]
+    masks = {layer.name for layer in full.layers if layer.is_mask}
+    inner = [layer._replace(is_mask=layer.name in masks) for layer in inner]
+    return replace(full, layers=(*full.layers, *inner))
+
+
+def _names(nodes: Iterable[ir.Node | None]) -> list[str]:
+    return list(dict.fromkeys(origins(node)[0].name for node in nodes if node is not None))
+
+
+def _out_of_range(graph: ir.Graph, values: dict[str, Array]) -> list[str]:
+    """The readers of such a value need float32 as much as its writer."""
+    return _names(
+        toucher
+        for node in graph
+        for value in node.outputs
+        if (data := values.get(value.name or "")) is not None
+        and data.dtype.kind == "f"
+        and largest(data) * _HEADROOM > HALF_MAX
+        for toucher in (node, *value.consumers())
+    )
+
+
+def _by_added_error(
+    full: Executable, reference: dict[Layer, Array], halves: dict[Layer, Array]
+) -> list[str]:
+    """Each layer comes with those that feed it: a cancellation only shows their rounding."""
+    by_tensor = {layer.tensor: array for layer, array in halves.items()}
+    measured = {
+        layer.value: min(relative_error(by_tensor[layer.tensor], wanted, layer.is_mask), 1e6)
+        for layer, wanted in reference.items()
+        if layer.tensor in by_tensor
+    }
+    errors: dict[ir.Value, float] = {}
+    added: dict[ir.Node, float] = {}
+    for node in full.model.graph:
+        inherited = max(errors.get(value, 0.0) for value in operands(node))
+        errors.update((value, measured.get(value.name or "", inherited)) for value in node.outputs)
+        added[node] = max(errors[value] for value in node.outputs) - inherited
+    worst_first = sorted(added, key=lambda node: -added[node])
+    return _names(n for node in worst_first for n in (node, *node.predecessors()))
+
+
+def _pruned(
+    optional: list[str], fixed: list[str], passes: Callable[[Sequence[str]], bool]
+) -> list[str]:
+    """Drop ever smaller runs of names, from the least suspect end, while the model still passes."""
+    trials, size = 0, max(1, len(optional) // 2)
+    while size:
+        for start in reversed(range(0, len(optional), size)):
+            fewer = optional[:start] + optional[start + size :]
+            trials += 1
+            if trials <= MAX_PRUNING_TRIALS and passes(fixed + fewer):
+                optional = fewer
+        size //= 2
+    return fixed + optional
