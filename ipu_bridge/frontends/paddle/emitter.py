@@ -40,13 +40,8 @@ _RESULT_DTYPES = {
     ),
     **dict.fromkeys(["Shape", "Size", "ArgMax", "ArgMin", "NonZero", "NonMaxSuppression"], I64),
 }
-_TYPED_BY_OPERAND = {
-    "Where": 1,
-    "OneHot": 2,
-    "CastLike": 1,
-    "QuantizeLinear": 2,
-    "DequantizeLinear": 1,
-}
+_TYPED_BY_OPERAND = {"Where": 1, "OneHot": 2, "CastLike": 1}
+_TYPED_BY_OPERAND |= {"QuantizeLinear": 2, "DequantizeLinear": 1}
 
 
 class Emitter(abc.ABC):
@@ -54,6 +49,8 @@ class Emitter(abc.ABC):
 
     def __init__(self) -> None:
         self.nodes: list[ir.Node] = []
+        # Paddle 2 declares a few results with wrong dimensions, and derives later ones from those.
+        self.trusts_sizes = True
 
     @abc.abstractmethod
     def declared(self, result: int = 0) -> TensorType | None:
@@ -93,6 +90,7 @@ class Emitter(abc.ABC):
         node.meta["origins"] = (Origin(self.operation.name, self.operation.type),)
         for index, value in enumerate(node.outputs):
             value.dtype = _result_dtype(op_type, index, inputs, attrs)
+            value.meta["scratch"] = True  # until it gets one of Paddle's names
         self.nodes.append(node)
         return list(node.outputs)
 
@@ -176,6 +174,18 @@ class Emitter(abc.ABC):
         parts = [self.vector(part) for part in given]  # type: ignore[union-attr]
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=0)
 
+    def items(self, given: Ints, count: int) -> list[ir.Value | int]:
+        """The `count` integers one by one, so that a computed one does not hide the constants."""
+        if (found := self.known(given)) is not None:
+            return list(found)
+        if isinstance(given, ir.Value):
+            given = given.meta.get("stacked", given)
+        if isinstance(given, Sequence) and len(given) == count:
+            return [
+                known[0] if (known := self.known(part)) else self.vector(part) for part in given
+            ]
+        return [self.op("Gather", self.vector(given), [index]) for index in range(count)]
+
     def scalar(self, given: Number, element: DType) -> ir.Value:
         """A number or one-element tensor as a tensor of rank 0, constant where it is."""
         if not isinstance(given, ir.Value):
@@ -195,10 +205,12 @@ class Emitter(abc.ABC):
 
 def paddle_dtype(given: str | int | None, otherwise: DType | None = None) -> DType:
     """From PIR's name or a legacy code. None and -1 mean `otherwise`."""
-    if given in (None, -1) and otherwise is not None:
+    if given is None or given == -1:
+        if otherwise is None:
+            raise ValueError("it names no dtype")
         return otherwise
     name = given if isinstance(given, str) else _native.convert_dtype(given, "paddle", "numpy")
-    return np.dtype(str(name))
+    return np.dtype(name)
 
 
 def _result_dtype(

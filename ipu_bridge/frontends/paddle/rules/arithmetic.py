@@ -11,34 +11,13 @@ import onnx_ir as ir
 
 from ipu_bridge.dialect import values
 from ipu_bridge.dialect.values import BOOL, F32, I32, rank
+from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.emitter import Emitter, Number
 from ipu_bridge.frontends.paddle.registry import legacy, rule
 
+_ANGLES = "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Sin Sinh Tan Tanh"
 _UNARY = {
-    name.lower(): name
-    for name in [
-        "Abs",
-        "Acos",
-        "Acosh",
-        "Asin",
-        "Asinh",
-        "Atan",
-        "Atanh",
-        "Ceil",
-        "Cos",
-        "Cosh",
-        "Erf",
-        "Exp",
-        "Floor",
-        "Log",
-        "Reciprocal",
-        "Sign",
-        "Sin",
-        "Sinh",
-        "Sqrt",
-        "Tan",
-        "Tanh",
-    ]
+    n.lower(): n for n in f"Abs Ceil Erf Exp Floor Log Reciprocal Sign Sqrt {_ANGLES}".split()
 }
 _BINARY = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div"}
 _BINARY |= {"maximum": "Max", "minimum": "Min", "elementwise_pow": "Pow"}
@@ -98,7 +77,7 @@ def _truncated(g: Emitter, x: ir.Value) -> ir.Value:
 
 @rule("round", "rint")
 def round_(g: Emitter, x: ir.Value, *, decimals: int = 0) -> ir.Value:
-    if not _is_float(x) and decimals >= 0:
+    if not _is_float(x):  # Paddle leaves integers be, even for negative decimals
         return x
     if not decimals:
         return g.op("Round", x)
@@ -114,6 +93,9 @@ def scale(
     g: Emitter, x: ir.Value, factor: Number, *, bias: float = 0, bias_after_scale: bool = True
 ) -> ir.Value:
     element = values.dtype(x)
+    if element == BOOL:
+        scaled = scale(g, g.cast(x, F32), factor, bias=bias, bias_after_scale=bias_after_scale)
+        return g.cast(scaled, BOOL)
     steps = [("Mul", g.scalar(factor, element), 1), ("Add", g.scalar(bias, element), 0)]
     for op_type, operand, neutral in steps if bias_after_scale else steps[::-1]:
         if values.scalar(operand) != neutral:
@@ -238,6 +220,37 @@ def atan2(g: Emitter, y: ir.Value, x: ir.Value) -> ir.Value:
 legacy("atan2", "X1 X2")
 
 
+@rule("copysign")
+def copy_sign(g: Emitter, x: ir.Value, y: ir.Value) -> ir.Value:
+    x, y = g.op("Abs", as_result(g, x)), y if _is_float(y) else g.cast(y, F32)
+    negative = g.op("Less", g.op("Add", y, g.op("Reciprocal", y)), 0)  # true of -0.0 too
+    return g.op("Where", negative, g.op("Neg", x), x)
+
+
+@rule("heaviside")
+def heaviside(g: Emitter, x: ir.Value, at_zero: ir.Value, *, axis: int = -1) -> ir.Value:
+    x, at_zero = _paired(g, x, at_zero, axis)
+    return g.op("Where", g.op("Equal", x, 0), at_zero, as_result(g, g.op("Greater", x, 0)))
+
+
+legacy("elementwise_heaviside", "X Y", to="heaviside")
+
+
+@rule("bitwise_left_shift", "bitwise_right_shift")
+def shift(g: Emitter, x: ir.Value, by: ir.Value, *, is_arithmetic: bool = True) -> ir.Value:
+    """ONNX shifts only unsigned integers, so this multiplies or divides."""
+    element, bits = values.dtype(x), values.constant(by)
+    most = min(np.iinfo(element).max.bit_length(), 31) - 1
+    is_left = g.operation.type == "bitwise_left_shift"
+    if bits is None or ((bits < 0) | (bits > most)).any() or not (is_left or is_arithmetic):
+        raise Refusal(
+            f"only arithmetic shifts by a constant from 0 to {most} are supported",
+            "Multiply or divide by a power of two.",
+        )
+    factor = g.const(1 << bits.astype(int), element)
+    return g.op("Mul", x, factor) if is_left else floor_divide(g, x, factor)
+
+
 @rule("lerp")
 def lerp(g: Emitter, x: ir.Value, y: ir.Value, weight: ir.Value) -> ir.Value:
     return g.op("Add", x, g.op("Mul", weight, g.op("Sub", y, x)))
@@ -259,6 +272,43 @@ def compare(g: Emitter, x: ir.Value, y: ir.Value, *, axis: int = -1) -> ir.Value
     x, y = (g.cast(v, I32) if values.dtype(v) == BOOL else v for v in _paired(g, x, y, axis))
     result = g.op(_COMPARISONS[g.operation.type], x, y)
     return g.op("Not", result) if g.operation.type == "not_equal" else result
+
+
+def _everywhere(g: Emitter, truth: ir.Value) -> ir.Value:
+    exceptions = g.op("ReduceSum", g.cast(g.op("Not", truth), I32), keepdims=0)
+    return g.with_declared_rank(g.op("Equal", exceptions, 0))
+
+
+@rule("isclose", "allclose")
+def close(
+    g: Emitter, x: ir.Value, y: ir.Value, rtol: Number | str, atol: Number | str, *, equal_nan: bool
+) -> ir.Value:
+    x, y = (v if _is_float(v) else g.cast(v, F32) for v in (x, y))
+    relative, absolute = (
+        g.scalar(float(given) if isinstance(given, str) else given, values.dtype(x))
+        for given in (rtol, atol)
+    )
+    error = g.op("Abs", g.op("Sub", x, y))
+    allowed = g.op("Add", g.op("Mul", g.op("Abs", y), relative), absolute)
+    near = g.op("Or", g.op("Equal", x, y), g.op("LessOrEqual", error, allowed))
+    if equal_nan:
+        near = g.op("Or", near, g.op("And", g.op("IsNaN", x), g.op("IsNaN", y)))
+    return near if g.operation.type == "isclose" else _everywhere(g, near)
+
+
+@rule("equal_all")
+def equal_all(g: Emitter, x: ir.Value, y: ir.Value) -> ir.Value:
+    if rank(x) != rank(y):
+        return g.with_declared_rank(g.const(False))
+    shapes = g.op("Shape", x), g.op("Shape", y)
+    if rank(x):  # cut to the common part, since shapes that differ may not broadcast
+        x, y = (g.op("Slice", v, [0] * rank(x), g.op("Min", *shapes)) for v in (x, y))
+    same = _everywhere(g, g.op("Equal", x, y))
+    return g.op("And", same, _everywhere(g, g.op("Equal", *shapes)))
+
+
+legacy("isclose allclose", "Input Other Rtol|@rtol Atol|@atol")
+legacy("equal_all", "X Y")
 
 
 @rule(*_LOGIC, "logical_not", "bitwise_not")

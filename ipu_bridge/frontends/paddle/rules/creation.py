@@ -55,12 +55,12 @@ def full_like(
 legacy("fill_any_like", "X @value", to="full_like")
 
 
-@rule("assign", "assign_out", "share_data")
+@rule("assign", "assign_out", "share_data", "conj")
 def assign(g: Emitter, x: ir.Value, _: ir.Value | None = None) -> ir.Value:
     return x
 
 
-legacy("assign share_data")
+legacy("assign share_data conj")
 
 
 @rule("cast")
@@ -84,7 +84,13 @@ def element_count(g: Emitter, x: ir.Value) -> ir.Value:
     return g.with_declared_rank(g.op("Size", x))
 
 
+@rule("is_empty")
+def is_empty(g: Emitter, x: ir.Value) -> ir.Value:
+    return g.op("Equal", element_count(g, x), 0)
+
+
 legacy("size", "Input", to="numel")
+legacy("is_empty")
 
 
 @rule("assign_value")
@@ -104,12 +110,14 @@ legacy("assign_value", "", **dict.fromkeys(_TYPED_VALUES, "values"))
 
 
 @rule("empty", "empty_like")
-def unset(g: Emitter, x: ir.Value, *, dtype: str | int | None = None) -> ir.Value:
-    shape = x if g.operation.type == "empty" else g.op("Shape", x)
-    return filled(g, shape, g.const(0, paddle_dtype(dtype, values.dtype(x))))
+def unset(g: Emitter, x: Any, *, dtype: str | int | None = None) -> ir.Value:
+    if g.operation.type == "empty":
+        return filled(g, x, g.const(0, paddle_dtype(dtype, F32)))
+    return full_like(g, x, 0, dtype=dtype)
 
 
 legacy("fill_zeros_like", to="empty_like")
+legacy("empty", "ShapeTensor|ShapeTensorList*|@shape")
 
 
 @rule("full_batch_size_like")
@@ -131,12 +139,20 @@ def full_like_batch(
 legacy("fill_constant_batch_size_like", "Input", to="full_batch_size_like")
 
 
-@rule("arange")
+@rule("arange", "range_v2")
 def arange(g: Emitter, *bounds: ir.Value, dtype: str | int | None = None) -> ir.Value:
+    """For an integer result the bounds are truncated first. `range_v2` includes its end."""
     element = paddle_dtype(dtype, values.dtype(bounds[0]))
-    is_real = any(values.dtype(bound).kind not in "iu" for bound in bounds)
-    exact = F64 if is_real else element
-    return g.cast(g.op("Range", *(g.scalar(bound, exact) for bound in bounds)), element)
+    exact = I64 if element.kind in "iu" else F64
+    start, end, step = (g.scalar(bound, exact) for bound in bounds)
+    if g.operation.type == "range_v2":
+        count = g.op("Add", g.cast(g.op("Div", g.op("Sub", end, start), step), I64), 1)
+        offsets = g.op("Mul", g.cast(g.range(count), exact), step)
+        return g.cast(g.op("Add", start, offsets), element)
+    first, last, stride = map(values.scalar, (start, end, step))
+    if (declared := g.declared()) and first is not None and last is not None and stride:
+        g.trusts_sizes &= declared.shape[0] in (-1, max(math.ceil((last - first) / stride), 0))
+    return g.cast(g.op("Range", start, end, step), element)
 
 
 legacy("range", "Start End Step", to="arange")
@@ -152,7 +168,35 @@ def linspace(
     return g.cast(g.op("Add", first, offsets), paddle_dtype(dtype))
 
 
+@rule("logspace")
+def logspace(
+    g: Emitter,
+    start: ir.Value,
+    stop: ir.Value,
+    count: ir.Value,
+    base: ir.Value,
+    *,
+    dtype: str | int,
+) -> ir.Value:
+    exponents = linspace(g, start, stop, count, dtype="float64")
+    return g.cast(g.op("Pow", g.scalar(base, F64), exponents), paddle_dtype(dtype))
+
+
 legacy("linspace", "Start Stop Num")
+legacy("logspace", "Start Stop Num Base")
+
+
+@rule("tril_indices")
+def lower_places(g: Emitter, *, rows: int, cols: int, offset: int, dtype: str | int) -> ir.Value:
+    return g.const(np.tril_indices(rows, offset, cols), paddle_dtype(dtype))
+
+
+@rule("triu_indices")
+def upper_places(g: Emitter, *, row: int, col: int, offset: int, dtype: str | int) -> ir.Value:
+    return g.const(np.triu_indices(row, offset, col), paddle_dtype(dtype))
+
+
+legacy("tril_indices triu_indices", "", "out")
 
 
 @rule("eye")

@@ -77,7 +77,9 @@ def concat(g: Emitter, parts: Sequence[ir.Value], axis: Ints) -> ir.Value:
 
 @rule("stack")
 def stack(g: Emitter, parts: Sequence[ir.Value], *, axis: int = 0) -> ir.Value:
-    return g.op("Concat", *(g.unsqueeze(part, [axis]) for part in parts), axis=axis)
+    y = g.op("Concat", *(g.unsqueeze(part, [axis]) for part in parts), axis=axis)
+    y.meta["stacked"] = list(parts)  # for `Emitter.items`
+    return y
 
 
 @rule("split", "split_with_num")
@@ -107,6 +109,14 @@ legacy("unbind", "X", "Out*")
 @rule("expand")
 def expand(g: Emitter, x: ir.Value, shape: Ints) -> ir.Value:
     """-1 keeps a dimension, as 1 does in ONNX."""
+    if (declared := g.declared()) and x.shape is not None:
+        pairs = zip(
+            reversed(x.shape),
+            reversed(declared.shape),
+            reversed(g.known(shape) or []),
+            strict=False,
+        )
+        g.trusts_sizes &= all(said in (-1, size) for size, said, asked in pairs if asked == -1)
     return g.op("Expand", x, g.op("Abs", g.vector(shape)))
 
 
@@ -138,12 +148,24 @@ def tile(g: Emitter, x: ir.Value, repeats: Ints) -> ir.Value:
     return g.op("Tile", g.unsqueeze(x, range(wide - rank(x))), times) if wide else x
 
 
-@rule("repeat_interleave")
+@rule("repeat_interleave", "repeat_interleave_with_tensor_index")
 def repeat_interleave(
-    g: Emitter, x: ir.Value, *, repeats: int, axis: int, output_size: int = -1
+    g: Emitter,
+    x: ir.Value,
+    counts: ir.Value | None = None,
+    *,
+    repeats: int = 1,
+    axis: int,
+    output_size: int = -1,
 ) -> ir.Value:
-    places = g.range(g.op("Mul", g.size(x, axis), repeats))
-    return g.op("Gather", x, g.op("Div", places, repeats), axis=axis)
+    if counts is None:
+        places = g.op("Div", g.range(g.op("Mul", g.size(x, axis), repeats)), repeats)
+    else:  # a place takes the element after the runs that have ended by then
+        each = g.op("Expand", g.vector(counts), g.size(x, axis))
+        total = output_size if output_size > 0 else g.op("ReduceSum", each)
+        ended = g.op("LessOrEqual", g.op("CumSum", each, 0), g.unsqueeze(g.range(total), [1]))
+        places = g.op("ReduceSum", g.cast(ended, I64), [1], keepdims=0)
+    return g.op("Gather", x, places, axis=axis)
 
 
 legacy("expand_v2", "X Shape|expand_shapes_tensor*|@shape", to="expand")
@@ -151,7 +173,7 @@ legacy("expand_as_v2", "X Y", to="expand_as")
 legacy("broadcast_tensors meshgrid", "X*", "Out*")
 legacy("tile", "X RepeatTimes|repeat_times_tensor*|@repeat_times")
 legacy("expand", "X ExpandTimes|expand_times_tensor*|@expand_times", to="tile")
-legacy("repeat_interleave", Repeats="repeats", dim="axis")
+legacy("repeat_interleave", "X RepeatsTensor", Repeats="repeats", dim="axis")
 
 
 @rule("flip", "reverse")

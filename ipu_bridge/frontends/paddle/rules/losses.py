@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ipu_bridge.dialect.values import dtype
 from ipu_bridge.frontends.paddle.emitter import Emitter
 from ipu_bridge.frontends.paddle.registry import legacy, rule
 
@@ -55,3 +56,90 @@ def huber(g: Emitter, x: ir.Value, label: ir.Value, *, delta: float) -> ir.Value
 
 
 legacy("huber_loss", "X Y")
+
+
+@rule("sigmoid_cross_entropy_with_logits", "sigmoid_cross_entropy_with_logits_v1")
+def logistic(
+    g: Emitter,
+    x: ir.Value,
+    label: ir.Value,
+    pos_weight: ir.Value | None,
+    *,
+    normalize: bool,
+    ignore_index: int,
+) -> ir.Value:
+    missed = g.op("Softplus", g.op("Neg", x))
+    loss = g.op(
+        "Add", g.op("Mul", label, missed), g.op("Mul", g.op("Sub", 1, label), g.op("Softplus", x))
+    )
+    if pos_weight is not None:  # the label is already mixed into it
+        if g.operation.type.endswith("_v1"):  # Paddle 2 weights a different term
+            missed = g.op("Softplus", g.op("Neg", g.op("Abs", x)))
+        loss = g.op("Add", loss, g.op("Mul", g.op("Sub", pos_weight, 1), missed))
+    ignored = g.op("Equal", label, ignore_index)
+    loss = g.op("Where", ignored, 0, loss)
+    if not normalize:
+        return loss
+    count = g.op("ReduceSum", g.cast(g.op("Not", ignored), dtype(x)))
+    return g.op("Div", loss, g.op("Max", count, 1))
+
+
+@rule("nll_loss")
+def negative_likelihood(
+    g: Emitter,
+    logs: ir.Value,
+    label: ir.Value,
+    weights: ir.Value | None,
+    *,
+    ignore_index: int,
+    reduction: str,
+) -> ir.Value:
+    ignored = g.op("Equal", label, ignore_index)
+    label = g.op("Where", ignored, 0, label)
+    share = g.const(1, dtype(logs)) if weights is None else g.op("Gather", weights, label)
+    picked = g.op("Squeeze", g.op("GatherElements", logs, g.unsqueeze(label, [1]), axis=1), [1])
+    loss = g.op("Where", ignored, 0, g.op("Neg", g.op("Mul", picked, share)))
+    if reduction == "none":
+        return loss
+    loss = g.op("ReduceSum", loss, keepdims=0)
+    if reduction == "mean":  # 0, not NaN, if every label is ignored
+        total = g.op("ReduceSum", g.op("Where", ignored, 0, share), keepdims=0)
+        loss = g.op("Div", loss, g.op("Where", g.op("Equal", total, 0), 1, total))
+    return g.with_declared_rank(loss)
+
+
+@rule("kldiv_loss")
+def divergence(
+    g: Emitter, logs: ir.Value, target: ir.Value, *, reduction: str, log_target: bool = False
+) -> ir.Value:
+    if log_target:
+        loss = g.op("Mul", g.op("Exp", target), g.op("Sub", target, logs))
+    else:
+        absent = g.op("LessOrEqual", target, 0)
+        ratio = g.op("Sub", g.op("Log", g.op("Where", absent, 1, target)), logs)
+        loss = g.op("Where", absent, 0, g.op("Mul", target, ratio))
+    if reduction == "none":
+        return loss
+    loss = g.op("ReduceMean" if reduction == "mean" else "ReduceSum", loss, keepdims=0)
+    if reduction == "batchmean":
+        loss = g.op("Div", loss, g.scalar(g.size(logs, 0), dtype(logs)))
+    return g.with_declared_rank(loss)
+
+
+@rule("label_smooth")
+def smoothed(g: Emitter, label: ir.Value, prior: ir.Value | None, *, epsilon: float) -> ir.Value:
+    if prior is None:
+        prior = g.op("Reciprocal", g.cast(g.size(label, -1), dtype(label)))
+    return g.op(
+        "Add", g.op("Mul", label, 1 - epsilon), g.op("Mul", g.reshape(prior, [-1]), epsilon)
+    )
+
+
+legacy(
+    "sigmoid_cross_entropy_with_logits",
+    "X Label pos_weight",
+    to="sigmoid_cross_entropy_with_logits_v1",
+)
+legacy("nll_loss", "X Label Weight")
+legacy("kldiv_loss", "X Target", "Loss")
+legacy("label_smooth", "X PriorDist")

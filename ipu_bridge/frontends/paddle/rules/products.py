@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import rank
+from ipu_bridge.dialect.values import dtype, rank
+from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.emitter import Emitter
 from ipu_bridge.frontends.paddle.registry import legacy, rule
 
@@ -92,6 +94,38 @@ def cross(g: Emitter, x: ir.Value, y: ir.Value, *, axis: int) -> ir.Value:
     return g.op("Sub", g.op("Mul", x1, y2), g.op("Mul", x2, y1))
 
 
+@rule("multi_dot")
+def chain(g: Emitter, factors: Sequence[ir.Value]) -> ir.Value:
+    return g.with_declared_rank(functools.reduce(functools.partial(g.op, "MatMul"), factors))
+
+
+@rule("matrix_power")
+def matrix_power(g: Emitter, x: ir.Value, *, n: int) -> ir.Value:
+    if n < 0:
+        raise Refusal("a negative power needs the matrix's inverse", "Invert it on the host.")
+    if n == 0:
+        line = g.range(g.size(x, -1))
+        identity = g.cast(g.op("Equal", g.unsqueeze(line, [1]), line), dtype(x))
+        return g.op("Expand", identity, g.op("Shape", x))
+    y = x
+    for bit in f"{n:b}"[1:]:
+        y = g.op("MatMul", y, y)
+        y = g.op("MatMul", y, x) if bit == "1" else y
+    return y
+
+
+@rule("kron")
+def kronecker(g: Emitter, x: ir.Value, y: ir.Value) -> ir.Value:
+    wide = max(rank(x), rank(y))
+    outer, inner = (g.vector([*[1] * (wide - rank(v)), *g.sizes(v)]) for v in (x, y))
+    left = g.unsqueeze(g.reshape(x, outer), range(1, 2 * wide, 2))
+    right = g.unsqueeze(g.reshape(y, inner), range(0, 2 * wide, 2))
+    return g.reshape(g.op("Mul", left, right), g.op("Mul", outer, inner))
+
+
+legacy("multi_dot", "X*")
+legacy("matrix_power")
+legacy("kron", "X Y")
 legacy("addmm", "Input X Y", Alpha="alpha", Beta="beta")
 legacy("dot", "X Y")
 legacy("einsum", "Operands*")

@@ -1,4 +1,4 @@
-"""Reductions, running totals, vector norms and sorting."""
+"""Reductions and vector norms."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ipu_bridge.dialect import values
 from ipu_bridge.dialect.values import BOOL, I32, I64, rank
-from ipu_bridge.frontends.paddle.emitter import Emitter, Ints, Number, paddle_dtype
+from ipu_bridge.frontends.paddle.emitter import Emitter, Ints, paddle_dtype
 from ipu_bridge.frontends.paddle.registry import legacy, rule
 from ipu_bridge.frontends.paddle.rules.arithmetic import as_result
 
@@ -97,7 +97,17 @@ def distance(g: Emitter, x: ir.Value, y: ir.Value, *, p: float) -> ir.Value:
     return p_norm(g, g.op("Sub", x, y), porder=p, axis=0, keepdim=False, asvector=True)
 
 
-legacy("p_norm")
+@rule("renorm")
+def renorm(g: Emitter, x: ir.Value, *, p: float, axis: int, max_norm: float) -> ir.Value:
+    others = [other for other in range(rank(x)) if other != axis % rank(x)]
+    powers = g.op("Pow", g.op("Abs", x), p)
+    norm = g.op("Pow", g.op("ReduceSum", powers, others) if others else powers, 1 / p)
+    return g.op(
+        "Mul", x, g.op("Where", g.op("Greater", norm, max_norm), g.op("Div", max_norm, norm), 1)
+    )
+
+
+legacy("p_norm renorm")
 legacy("dist", "X Y")
 
 
@@ -121,63 +131,3 @@ def position(
 
 legacy("arg_max", "X @axis", to="argmax")
 legacy("arg_min", "X @axis", to="argmin")
-
-
-@rule("topk")
-def top_k(
-    g: Emitter, x: ir.Value, k: Ints, *, axis: int = -1, largest: bool = True, sorted: bool = True
-) -> tuple[ir.Value, ...]:
-    return tuple(g.multi("TopK", 2, x, g.vector(k), axis=axis, largest=int(largest)))
-
-
-@rule("argsort")
-def sort(
-    g: Emitter, x: ir.Value, *, axis: int = -1, descending: bool = False, stable: bool = False
-) -> tuple[ir.Value, ...]:
-    return top_k(g, x, g.size(x, axis), axis=axis, largest=descending)
-
-
-@rule("kthvalue")
-def kth_value(g: Emitter, x: ir.Value, *, k: int, axis: int, keepdim: bool) -> tuple[ir.Value, ...]:
-    last = g.const([k - 1] if keepdim else k - 1, I64)
-    smallest = top_k(g, x, k, axis=axis, largest=False)
-    return tuple(g.op("Gather", part, last, axis=axis) for part in smallest)
-
-
-legacy("top_k_v2 top_k", "X K|@k", "Out Indices", to="topk")
-legacy("argsort kthvalue", "X", "Out Indices")
-
-
-@rule("cumsum")
-def cumulative_sum(
-    g: Emitter,
-    x: ir.Value,
-    axis: Number,
-    *,
-    flatten: bool = False,
-    exclusive: bool = False,
-    reverse: bool = False,
-) -> ir.Value:
-    x = as_result(g, g.reshape(x, [-1]) if flatten else x)
-    along = g.scalar(0 if flatten else axis, I64)
-    return g.op("CumSum", x, along, exclusive=int(exclusive), reverse=int(reverse))
-
-
-@rule("cumprod")
-def cumulative_product(
-    g: Emitter, x: ir.Value, *, dim: int, exclusive: bool = False, reverse: bool = False
-) -> ir.Value:
-    """Opset 20 has no CumProd. Each step doubles the number of factors that a place holds."""
-    (size,) = g.ints(g.size(x, dim), "length")
-
-    def shifted(y: ir.Value, by: int) -> ir.Value:
-        return g.op("Pad", y, [-by, by] if reverse else [by, -by], 1, [dim])
-
-    x = shifted(x, 1) if exclusive else x
-    for step in range((size - 1).bit_length()):
-        x = g.op("Mul", x, shifted(x, 2**step))
-    return x
-
-
-legacy("cumsum", "X @axis")
-legacy("cumprod")

@@ -8,7 +8,7 @@ X = floats(2, 4, 3, 5) * 3
 LAYERS = {
     "plain": lambda: [nn.ReLU(), nn.Sigmoid(), nn.Softsign(), nn.ReLU6(), nn.Tanhshrink()],
     "exponential": lambda: [nn.ELU(0.3), nn.CELU(0.7), nn.SELU(), nn.SELU(1.2, 0.5)],
-    "leaky": lambda: [nn.LeakyReLU(0.2), nn.RReLU(0.1, 0.3), nn.PReLU(), nn.PReLU(4)],
+    "leaky": lambda: [nn.LeakyReLU(0.2), nn.PReLU(), nn.PReLU(4)],
     "prelu_last": lambda: [nn.PReLU(5, data_format="NHWC")],
     "hard": lambda: [nn.Hardtanh(-0.5, 2), nn.Hardsigmoid(), nn.Hardswish(), nn.Hardshrink(1.0)],
     "smooth": lambda: [nn.Swish(), nn.Silu(), nn.GELU(), nn.GELU(True), nn.Mish(), nn.LogSigmoid()],
@@ -30,3 +30,5 @@ for name, layers in LAYERS.items():
 case("functions", lambda x: [paddle.stanh(x), paddle.logit(x, 0.1), F.hardsigmoid(x, 0.3, 0.4)], X)
 case("threshold_value", lambda x: F.thresholded_relu(x, 0.5, -2.0), X, legacy=False)
 case("swiglu", lambda x: paddle._C_ops.swiglu(x, None), floats(2, 6), legacy=False)
+# Paddle 2 cannot run the rrelu that it saves.
+case("rrelu", lambda x: F.rrelu(x, 0.1, 0.3, training=False), X, legacy=False)

@@ -80,3 +80,31 @@ case(
     lambda x: [(x > 0) & ~(x > 1), paddle.where(x > 0, x, 2 * x), x.masked_fill(x < 0, 7)],
     X,
 )
+case("integer_rounding", lambda a: [a.round(-1), a.floor(), a.trunc()], A, legacy=False)
+case("scaled_mask", lambda x: [(x > 0) + 1, (x > 0) * 2], X)
+SPECIAL = np.float32([np.nan, np.inf, -np.inf, -0.0, 0.0, 1, 1.05, -2])
+case(
+    "copysign",
+    lambda x: [paddle.copysign(x[5], x[1:]), x[1:].signbit()],
+    SPECIAL,
+    legacy=False,
+    free=(),
+)
+case("heaviside", lambda x: x.heaviside(x.flip(0)), SPECIAL[1:])
+case("shifts", lambda a: [a << 2, a >> 1, a >> 30], A, legacy=False)
+case(
+    "close",
+    lambda x, y: [
+        x.isclose(y),
+        x.isclose(y, 0.1, equal_nan=True),
+        x.allclose(y, atol=0.1),
+        x[1:].allclose(y[1:], atol=0.1),
+    ],
+    SPECIAL,
+    np.trunc(SPECIAL),
+)
+case("equal_all", lambda a: [a.equal_all(other) for other in (a, a.abs(), a[:2], a[0])], A)
+case("close_to_infinity", lambda x: [x.isclose(x.flip(0)), x.isclose(-x)], SPECIAL)
+case(
+    "pow_function", lambda x, a: [paddle.pow(x, 3), paddle.pow(x, -0.5), paddle.pow(a, 2)], UNIT, A
+)

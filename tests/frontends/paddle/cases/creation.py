@@ -21,12 +21,7 @@ case("zeros_like", lambda x: raw("fill_zeros_like", {"X": x}), X, pir=False)
 case(
     "batch_like",
     lambda x: raw(
-        "fill_constant_batch_size_like",
-        {"Input": x},
-        shape=[4, -1],
-        value=2.0,
-        dtype=5,
-        output_dim_idx=1,
+        "fill_constant_batch_size_like", {"Input": x}, shape=[4, -1], value=2.0, output_dim_idx=1
     ),
     X,
     pir=False,
@@ -49,3 +44,17 @@ case("eye", lambda x: [x + paddle.eye(2, 3), paddle.eye(2, dtype="int64")], X)
 case("one_hot", lambda i: F.one_hot(i, 10), ints(2, 3))
 case("sequence_mask", lambda n: F.sequence_mask(n, 12, "float32"), ints(4))
 case("sequence_mask_longest", lambda n: F.sequence_mask(n), ints(4), refused=True)
+case("empty_filled", lambda x: paddle.static.setitem(paddle.empty([2, 3]), np.s_[:], x), X)
+case("is_empty", lambda x: [paddle.is_empty(x), paddle.is_empty(x[:, :0]), x.conj()], X)
+case(
+    "arange_truncated",
+    lambda x: [-x, paddle.arange(0, 5, 1.5, "int64").roll(1), paddle.arange(0.5, 4.9, 1, "int64")],
+    X,
+)
+case("range", lambda x: [-x, paddle.range(0, 4, 2), paddle.range(1, -1.2, -0.5)], X, legacy=False)
+case("logspace", lambda x: x * paddle.logspace(-1, 2, 3, 2.0), X)
+case(
+    "triangle_places",
+    lambda x: [-x, paddle.tril_indices(4, 3, 1), paddle.triu_indices(3, 4, -1, "int32")],
+    X,
+)

@@ -2,7 +2,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from . import case, floats, ints, raw
+from . import LEGACY, case, floats, ints, raw
 
 X, INDEX = floats(4, 5, 6), ints(3, high=4)
 
@@ -49,3 +49,36 @@ case(
 )
 case("nonzero", lambda x: paddle.nonzero(x > 1), X, refused=True)
 case("masked_select", lambda x: paddle.masked_select(x, x > 1), X, refused=True)
+BACKWARD = [
+    slice(a, b, c)
+    for a in (None, 9, 3, -2, -9)
+    for b in (None, 1, -1, -4, -5, -6, -9)
+    for c in (-1, -2)
+]
+# Paddle 2 refuses a slice that ends before it starts.
+ORDERED = [s for s in BACKWARD if s.start != -9 or s.stop in (None, -1)]
+case(
+    "backward",
+    lambda x: [x[:, s] for s in (ORDERED if LEGACY else BACKWARD)],
+    X[:2, :, 0],
+    free=(0, 1),
+)
+case(
+    "computed_step",
+    lambda x: paddle.strided_slice(
+        x, [1, 2], [3, 0], [0, 6], [paddle.shape(x)[0] - n for n in (6, 2)]
+    ),
+    X,
+)
+case(
+    "computed_index",
+    lambda x, i: [x[i[0]], x[i[1] % 2 - 3, 1:3], x[i[2], :, i[0]], x[:, i[0] * 0 - 2]],
+    X,
+    INDEX,
+)
+case(
+    "diag_embed",
+    lambda x: [paddle.diag_embed(x), paddle.diag_embed(x, 1, 2, 0), paddle.diag_embed(x, -2, 1)],
+    X,
+)
+case("computed_window", lambda x, i: x[:, i[0] : i[0] + 2], X, INDEX, refused=True)

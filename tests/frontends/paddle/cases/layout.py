@@ -50,7 +50,6 @@ case(
     lambda x: [nn.Pad1D([1, 2], "reflect")(x[0]), nn.Pad3D([1, 2, 0, 1, 2, 0])(x[None])],
     IMAGE,
 )
-case(
-    "pad2d", lambda x: raw("pad2d", {"X": x}, paddings=[1, 0, 2, 3], mode="edge"), IMAGE, pir=False
-)
 case("triangles", lambda x: [x.tril(), x.triu(1), x.tril(-1)], X)
+case("after_expand", lambda x: x.expand([2, -1, 5, -1, -1]).roll(1, 3), X)
+case("repeat_each", lambda x: x.repeat_interleave(paddle.to_tensor([2, 0, 1]), 2), X)

@@ -39,8 +39,16 @@ case(
     free=(),
 )
 case("addmm", lambda m: paddle.addmm(m[:, :3], m, m.t(), 0.5, 2.0), M, free=())
-case("einsum", lambda x: [paddle.einsum("bij,bkj->bik", x, x), paddle.einsum("...j->j", x)], X)
+case("einsum", lambda x: [paddle.einsum("bij,bkj->bik", x, x), paddle.einsum("...j->...", x)], X)
 case("bilinear", lambda m: nn.Bilinear(4, 4, 2)(m, m * m), M)
 case("cross", lambda x: [paddle.cross(x, x * x), paddle.cross(x * x, x, 1)], X)
 case("attention", lambda x: nn.MultiHeadAttention(4, 2)(x, x, x), X)
 case("transformer", lambda x: nn.Transformer(4, 2, 1, 1, 8, 0.0)(x, x * x), X, free=(0, 1))
+case("chain", lambda m, v: paddle.linalg.multi_dot([v, m.t(), m, m.t()]), M, V, free=())
+case(
+    "powers",
+    lambda x: [paddle.linalg.matrix_power(x[..., :3], n) for n in (0, 1, 2, 5)],
+    X,
+    free=(),
+)
+case("kron", lambda x, m: [paddle.kron(x, m), paddle.kron(m[0], x)], X, M)

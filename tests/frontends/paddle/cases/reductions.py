@@ -11,11 +11,11 @@ AXES = [(None, False), (None, True), (-1, True), ([0, 2], False)]
 for name in ["sum", "mean", "prod", "max", "min", "amax", "amin", "logsumexp"]:
     case(
         name,
-        lambda x, f=getattr(paddle, name): [f(x, axis, keepdim=keep) for axis, keep in AXES],
+        lambda x, n=name: [getattr(x, n)(axis, keepdim=keep) for axis, keep in AXES],
         X,
     )
-for name in ["var", "std"]:
-    case(name, lambda x, f=getattr(paddle, name): [f(x), f(x, [1], False, True), f(x, -1)], X)
+for name, spread in (("var", paddle.var), ("std", paddle.std)):
+    case(name, lambda x, f=spread: [f(x), f(x, [1], False, True), f(x, -1)], X)
 case("var_kernel", lambda x: paddle._C_ops.var(x, [1], False, True, 1), X, legacy=False)
 case("truth", lambda m: [m.any(), m.all(1), m.any(-1, keepdim=True), m.sum(0)], bools(3, 2))
 case("sum_dtype", lambda a: [a.sum(1), a.sum(dtype="float32")], ints(3, 4, dtype="int32"))
@@ -31,7 +31,4 @@ case(
     X,
 )
 case("positions", lambda x: [x.argmax(), x.argmin(1, dtype="int32"), x.argmax(-1, keepdim=True)], X)
-case("topk", lambda x: [paddle.topk(x, 2), paddle.topk(x, 3, axis=1, largest=False)], X)
-case("sort", lambda x: [x.argsort(0), x.sort(-1, descending=True), x.kthvalue(2, 1)], X)
-case("cumsum", lambda x: [x.cumsum(), x.cumsum(-2), (x > 0).astype("int64").cumsum(0)], X)
-case("cumprod", lambda x: [x.cumprod(1), x.cumprod(-1)], X)
+case("renorm", lambda x: [x.renorm(2, 1, 3.8), x.renorm(1, -1, 9.0), x[0, 0].renorm(2, 0, 0.5)], X)
