@@ -1,14 +1,10 @@
-"""Activation functions, softmax and dropout."""
+"""Activation functions and dropout."""
 
 from __future__ import annotations
 
-import math
-
-import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.builder import wrap_axis
-from ipu_bridge.dialect.values import BOOL, F32, I64, dims, dtype, rank, scalar
+from ipu_bridge.dialect.values import BOOL, F32, dims, dtype, scalar
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 
@@ -38,7 +34,7 @@ def selu(
 @rule("Celu")
 def celu(g: Context, x: ir.Value, *, alpha: float = 1.0) -> ir.Value:
     if alpha == 1:
-        return g.op("Elu", x, alpha=1)
+        return g.op("Elu", x, alpha=1.0)
     below = g.mul(g.sub(g.op("Exp", g.div(g.op("Min", x, 0), alpha)), 1), alpha)
     return g.add(g.op("Relu", x), below)
 
@@ -101,25 +97,3 @@ def dropout(
     if not g.wants(1):
         return x
     return x, g.full(dims(x), 1, BOOL if g.opset >= 10 else dtype(x))
-
-
-@rule("Softmax", "LogSoftmax", "Hardmax")
-def softmax_of_flattened(g: Context, x: ir.Value, *, axis: int = 1) -> ir.Value:
-    """Before opset 13, the axes from `axis` on count as one."""
-    axis = wrap_axis(axis, rank(x))
-    rows = g.reshape(x, (*dims(x)[:axis], math.prod(dims(x)[axis:])))
-    return g.reshape(softmax(g, rows), dims(x))
-
-
-@rule("Softmax", "LogSoftmax", "Hardmax", since=13)
-def softmax(g: Context, x: ir.Value, *, axis: int = -1) -> ir.Value:
-    if 0 in dims(x):
-        return x
-    rows = g.move_axis(x, axis, -1)
-    last = rank(x) - 1
-    if g.node.op_type == "Hardmax":
-        winner = g.op("ArgMax", rows, axis=last, keepdims=1)
-        rows = g.cast(g.op("Equal", winner, np.arange(dims(rows)[last], dtype=I64)), dtype(x))
-    else:
-        rows = g.op(g.node.op_type, rows, axis=last)
-    return g.move_axis(rows, -1, axis)
