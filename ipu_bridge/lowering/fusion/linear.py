@@ -20,6 +20,9 @@ from ipu_bridge.lowering.fusion.matching import (
 
 # For each transposed constant, the one value that all its readers get instead.
 _Untransposed = dict[ir.Value, ir.Value]
+# A factor moves before the product only if it shrinks, and mildly: otherwise the scaled operand
+# could leave its dtype's range where the source's values do not.
+_SMALLEST_GAIN = 2.0**-6
 
 
 def fuse_linear(graph: ir.Graph) -> None:
@@ -83,7 +86,7 @@ def _scaling(value: ir.Value) -> tuple[list[ir.Node], ir.Value, ir.Value | None]
     node = private(value, "Mul", "Div")
     if node is not None:
         for x, factor in both_orders(node)[: 2 if node.op_type == "Mul" else 1]:
-            number = scalar(factor)
-            if number and math.isfinite(number):
+            number = abs(scalar(factor) or math.nan)
+            if _SMALLEST_GAIN <= (number if node.op_type == "Mul" else 1 / number) <= 1:
                 return [node], x, factor
     return [], value, None
