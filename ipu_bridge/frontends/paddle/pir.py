@@ -117,6 +117,8 @@ class _Reader:
         elif kind == "0.slice":
             self._names[op["O"][0]["%"]] = inputs[0][attributes["index"]]
         elif kind != "0.shadow_output":
+            if kind == "1.create_array":  # for a Python list, only the result says the dtype
+                attributes["dtype"] = _dtype(op["O"][0]["TT"]["D"][0])
             op_type = kind.partition(".")[2].removesuffix("_")
             name = self._fresh(attributes.pop("struct_name", "/") + op_type)
             blocks = [self._block(r["blocks"][0], depth + 1) for r in op.get("regions", ())]
@@ -189,8 +191,7 @@ class _Reader:
         self._names[value_id] = _text(name)
         if kind["#"] == "0.t_dtensor":
             element, shape = kind["D"][:2]
-            dtype = _native.convert_dtype(element["#"].removeprefix("0.t_"), "pir", "numpy")
-            self._program.types[name] = tensor_type(str(dtype), shape)
+            self._program.types[name] = tensor_type(_dtype(element), shape)
         return name
 
     def _fresh(self, wish: str) -> str:
@@ -200,6 +201,10 @@ class _Reader:
             self._taken[wish] += 1
         self._taken[name] += 1
         return name
+
+
+def _dtype(element: Any) -> str:
+    return str(_native.convert_dtype(element["#"].removeprefix("0.t_"), "pir", "numpy"))
 
 
 def _text(name: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import BOOL
+from ipu_bridge.dialect.values import BOOL, dtype
 from ipu_bridge.frontends.paddle.emitter import Emitter
 from ipu_bridge.frontends.paddle.registry import rule
 
@@ -50,4 +50,9 @@ def loop(g: Emitter, condition: ir.Value, *carried: ir.Value) -> tuple[ir.Value,
     inputs = [trip, going, *(ir.Value(type=value.type) for value in carried)]
     (block,) = g.operation.blocks
     body = subgraph(g, partial(g.inline, block, inputs[2:]), inputs)
-    return _node(g, "Loop", None, condition, *carried, body=body)
+    initial = list(carried)
+    for index, (before, after) in enumerate(zip(inputs[2:], body.outputs[1:], strict=True)):
+        # Paddle 2 starts a variable that the loop itself defines with a float placeholder.
+        if before.dtype != after.dtype and not before.uses():
+            initial[index], before.type = g.const(0, dtype(after)), after.type
+    return _node(g, "Loop", None, condition, *initial, body=body)

@@ -18,7 +18,15 @@ def rewritten(x):
     return before, tensor_array_to_tensor(array, axis=1)[0], array_length(array)
 
 
+def appended(x):
+    steps = []
+    for i in range(paddle.shape(x)[1]):
+        steps.append(x[:, i] * 2)
+    return paddle.stack(steps)
+
+
 case("rewritten", rewritten, X)
+case("appended", lambda x: paddle.jit.dy2static.Call(appended)(x), X, free=(0, 1))
 for cell in (nn.SimpleRNNCell, nn.GRUCell, nn.LSTMCell):
     case(cell.__name__, lambda x, c=cell: nn.RNN(c(4, 3))(x), X, free=(0, 1))
 case(
