@@ -28,6 +28,11 @@ class PreparedModel(BackendRep):
         self._names = [value.name for value in source.graph.input if value.name not in weights]
         self._latest: tuple[dict[str, Any], Model] | None = None
 
+    @property
+    def constant_inputs(self) -> dict[str, Any]:
+        """The inputs that the latest run had to bind when compiling, with their values."""
+        return dict(self._latest[0]) if self._latest else {}
+
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         feeds = self._by_name(inputs)
         bound, model = self._latest or ({}, None)

@@ -145,6 +145,14 @@ def _group_norm(
     return out.op("Add", scaled, out.reshape(bias, per_channel))
 
 
+def _tanh_gelu(out: StandardGraph, _: Dims, x: str) -> str:
+    """As x / (1 + exp(-2u)): ONNX Runtime's 1 + tanh(u) loses the negative tail."""
+    gain = -2 * np.sqrt(2 / np.pi)
+    cubic, linear, one = (out.constant(c, F32) for c in (0.044715 * gain, gain, 1))
+    slope = out.op("Add", out.op("Mul", out.op("Mul", x, x), cubic), linear)
+    return out.op("Div", x, out.op("Add", out.op("Exp", out.op("Mul", x, slope)), one))
+
+
 def _stepped(out: StandardGraph, x: str, steps: Mapping[int, int]) -> str:
     far = np.iinfo(np.int64).max - 1
     starts = [0 if step > 0 else -1 for step in steps.values()]
@@ -160,7 +168,7 @@ def _scatter_reduce(
 
 
 _MEANINGS: dict[str, Callable[..., str | list[str]]] = {
-    "Gelu": lambda out, _, x: out.op("Gelu", x, approximate="tanh"),
+    "Gelu": _tanh_gelu,
     "GeluErf": lambda out, _, x: out.op("Gelu", x),
     "Swish": lambda out, _, x: out.op("Mul", x, out.op("Sigmoid", x)),
     "NearbyInt": lambda out, _, x: out.op("Round", x),

@@ -62,7 +62,22 @@ def test_max_pool(window, ceil_mode, outputs):
 def test_average_pool(window, ceil_mode, padding_counts):
     sizes, attrs = window
     attrs["ceil_mode"] = int(ceil_mode and "pads" in attrs)
-    check_op("AveragePool", normal(2, 3, *sizes), count_include_pad=int(padding_counts), **attrs)
+    attrs["count_include_pad"] = int(padding_counts)
+    if padding_counts and attrs["ceil_mode"] and _dilated_window_overhangs(sizes, **attrs):
+        with pytest.raises(ipu_bridge.CompileError, match="reaches past the padding"):
+            check_op("AveragePool", normal(2, 3, *sizes), **attrs)
+    else:
+        check_op("AveragePool", normal(2, 3, *sizes), **attrs)
+
+
+def _dilated_window_overhangs(sizes, kernel_shape, strides, dilations, pads, **_):
+    for axis, size in enumerate(sizes):
+        before, after = pads[axis :: len(sizes)]
+        room = before + size + after - (kernel_shape[axis] - 1) * dilations[axis] - 1
+        last_start = room + -room % strides[axis]
+        if min(dilations[axis], kernel_shape[axis]) > 1 and room < last_start < before + size:
+            return True
+    return False
 
 
 @given(windows(), st.integers(1, 3))

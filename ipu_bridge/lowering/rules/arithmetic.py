@@ -7,8 +7,11 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import F16, F32, F64, constant, dtype, scalar
+from ipu_bridge.dialect.operators import MOVEMENT
+from ipu_bridge.dialect.values import F16, F32, F64, constant, dtype, operands, scalar
+from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
+from ipu_bridge.lowering.rules.softmax import spelled_out_log_softmax
 
 
 @rule("Abs", "Neg", "Sign", "Ceil", "Floor", "Reciprocal", "Sqrt", "Exp", "Log", "Erf")
@@ -18,9 +21,14 @@ def unary(g: Context, x: ir.Value) -> ir.Value:
     return g.op(g.node.op_type, x)
 
 
-@rule("Add", "Sub", "Mul", "Div")
+@rule("Add", "Mul", "Div")
 def binary(g: Context, a: ir.Value, b: ir.Value) -> ir.Value:
     return g.op(g.node.op_type, a, b)
+
+
+@rule("Sub")
+def subtract(g: Context, a: ir.Value, b: ir.Value) -> ir.Value:
+    return spelled_out_log_softmax(g, a, b) or g.sub(a, b)
 
 
 @rule("Round")
@@ -98,10 +106,23 @@ def _bound(g: Context, x: ir.Value, given: ir.Value | float | None) -> ir.Value 
 @rule("Log1p")
 def log1p(g: Context, x: ir.Value) -> ir.Value:
     """Near zero, 1 + x would round x away."""
+    if dtype(x) == F64 and _is_input(x):
+        raise Refusal(
+            "its float64 input reaches the device as float32, where a value just above -1 "
+            "becomes -1 and gives infinity",
+            "Cast its operand to float32 in the model if that is close enough.",
+        )
     near_zero = g.op("Less", g.op("Abs", x), 0.5)
     small = g.where(near_zero, x, 0)
     precise = g.mul(g.op("Atanh", g.div(small, g.add(small, 2))), 2)
     return g.where(near_zero, precise, g.op("Log", g.add(x, 1)))
+
+
+def _is_input(x: ir.Value) -> bool:
+    """Whether these are the caller's own numbers, at most rearranged."""
+    while (node := x.producer()) is not None and node.op_type in MOVEMENT:
+        x = operands(node)[0]
+    return x.is_graph_input()
 
 
 @rule("Expm1")

@@ -17,6 +17,7 @@ from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.values import BOOL, F16, F32, I32, constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
+from ipu_bridge.lowering.rules.softmax import probabilities
 
 
 @rule("Attention")
@@ -53,9 +54,14 @@ def attention(
         raise Refusal(f"its {heads} query heads cannot share {groups} key heads evenly")
 
     # Scaling the query first keeps the scores inside half precision's range.
-    scaled = g.mul(query, 1 / math.sqrt(width) if scale is None else scale)
+    factor = 1 / math.sqrt(width) if scale is None else scale
+    columns = g.transpose(key, [0, 1, 3, 2])
+    if dtype(query) == F16 and factor > 0:  # rounded at the steps of ONNX's definition
+        factor = math.sqrt(factor)
+        columns = g.mul(columns, factor)
+    scaled = g.mul(query, factor)
     rows = (batch, groups, heads // groups * queries)
-    product = g.op("MatMul", g.reshape(scaled, [*rows, width]), g.transpose(key, [0, 1, 3, 2]))
+    product = g.op("MatMul", g.reshape(scaled, [*rows, width]), columns)
     scores = g.reshape(product, [batch, heads, queries, keys])
     capped = g.mul(g.op("Tanh", g.div(scores, softcap)), softcap) if softcap > 0 else scores
 
@@ -123,7 +129,7 @@ def _bias(
 
 def _softmax(g: Builder, scores: ir.Value, precision: int | None) -> ir.Value:
     if precision not in (ir.DataType.FLOAT, ir.DataType.DOUBLE) or dtype(scores) != F16:
-        return g.op("Softmax", scores, axis=3)
+        return probabilities(g, scores)
     with g.full_precision():
         return g.cast(g.op("Softmax", g.cast(scores, F32), axis=3), F16)
 

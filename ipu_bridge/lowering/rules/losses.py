@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ipu_bridge.dialect.values import F16, F32, I32, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
+from ipu_bridge.lowering.rules.softmax import log_probabilities
 
 
 @rule("NegativeLogLikelihoodLoss")
@@ -57,8 +58,7 @@ def softmax_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
 ) -> tuple[ir.Value, ir.Value]:
-    rows = g.op("LogSoftmax", g.move_axis(logits, 1, -1), axis=rank(logits) - 1)
-    scores = g.move_axis(rows, -1, 1)
+    scores = log_probabilities(g, logits, 1)
     loss = negative_log_likelihood(
         g, scores, labels, weights, reduction=reduction, ignore_index=ignore_index
     )

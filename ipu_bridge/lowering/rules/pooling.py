@@ -73,6 +73,13 @@ def average_pool(
     windows = sliding_windows(sizes, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     if not count_include_pad:
         _need_elements(windows)
+    elif any(w.extent > w.kernel > w.coverage(with_padding=True).min() for w in windows):
+        # Without dilation, the frameworks that export this settle it as ONNX Runtime does.
+        raise Refusal(
+            "a dilated window reaches past the padding, and ONNX's reference counts that part "
+            "in the average where ONNX Runtime does not",
+            "Replace ceil_mode by explicit pads, or set count_include_pad=0.",
+        )
     return _divided_sums(g, x, windows, [w.coverage(bool(count_include_pad)) for w in windows])
 
 

@@ -50,7 +50,7 @@ def quantize(
         levels = g.cast(g.div(g.cast(x, real), step), F32)
         if _is_integer(target):
             levels = g.op("NearbyInt", levels)
-        if zero_point and not _is_zero(zero_point):
+        if zero_point and not is_zero(zero_point):
             levels = g.add(levels, _spread(g, _as(g, zero_point, F32), x, axis, block_size))
         if _is_integer(target):
             limits = ml_dtypes.iinfo(target)  # type: ignore[no-untyped-call]
@@ -74,8 +74,7 @@ def dequantize(
     if dtype(x) not in COMPUTABLE:
         x = _as(g, x, I8 if _is_integer(dtype(x)) else F32)
     shape = dims(x)
-    if constant(x) is not None and dtype(x).itemsize == 1 and math.prod(shape) > _FOLDED_ELEMENTS:
-        x = _kept_from_folding(g, x)
+    x = kept_small(g, x)
     if block_size and rank(x) == rank(scale):
         # Whole blocks get an axis of their own, which spares a scale for every element.
         along = wrap_axis(axis, rank(x))
@@ -91,7 +90,7 @@ def dequantize(
     # Levels beyond 2048, and scales near zero, do not survive half precision.
     with g.full_precision():
         levels = g.cast(x, F32)
-        if zero_point and not _is_zero(zero_point):
+        if zero_point and not is_zero(zero_point):
             levels = g.sub(levels, spread(zero_point))
         result = g.reshape(g.mul(levels, spread(scale)), shape)
     return g.cast(result, _named(output_dtype, dtype(scale) if dtype(scale).kind == "f" else F32))
@@ -110,8 +109,11 @@ def dynamic_quantize(g: Context, x: ir.Value) -> tuple[ir.Value, ir.Value, ir.Va
         return g.cast(g.op("Clip", levels, 0, 255), U8), scale, g.cast(zero_point, U8)
 
 
-def _kept_from_folding(g: Context, weight: ir.Value) -> ir.Value:
+def kept_small(g: Context, weight: ir.Value) -> ir.Value:
     """The builder and PopART both fold a Cast of a constant; neither folds this Expand."""
+    is_large = dtype(weight).itemsize == 1 and math.prod(dims(weight)) > _FOLDED_ELEMENTS
+    if constant(weight) is None or not is_large:
+        return weight
     return g.reshape(g.op("Expand", weight, (1, *dims(weight))), dims(weight))
 
 
@@ -143,6 +145,6 @@ def _is_integer(element: DType) -> bool:
     return "int" in element.name
 
 
-def _is_zero(value: ir.Value) -> bool:
+def is_zero(value: ir.Value) -> bool:
     data = constant(value)
     return data is not None and not data.astype(F32).any()

@@ -1,0 +1,148 @@
+"""Write docs/operators.md from the rule registries and the node tests' results."""
+
+import importlib
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+import onnx
+from onnx import defs
+
+from ipu_bridge.frontends.paddle import registry as paddle
+from ipu_bridge.lowering import rules, schemas
+from ipu_bridge.lowering.registry import RULES
+from tests.conformance.cases import INEXACT, in_scope, listed_refusals
+
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+COMMAND = "python -m tests.conformance.operators_page"
+
+_TEMPLATE = """\
+# Operators
+
+<!-- Generated. To update: {command} -->
+
+## ONNX
+
+Of ONNX {version}'s {total:,} node tests in scope, **{passed:,} pass ({share:.1%})** on the
+simulator, at their own tolerances and with exact shapes and dtypes. {refused} are refused, and
+{inexact} expect values that are themselves inexact; both are listed below. In scope are the cases
+on bool, integer, fp16, fp32 and fp64 tensors, without random-number, training or `ai.onnx.ml`
+operators and without data-dependent shapes.
+
+An operator is lowered by a rule, or else by the function body that ONNX gives it. Its count of
+tests includes the variants in which ONNX has expanded that body. A form of an operator that has no
+static shape, such as Compress with a run-time condition, is refused.
+
+| Operator | Lowered by | Tests passed |
+|---|---|---|
+{supported}
+
+### Operators that stay on the host
+
+Unless they are random, ONNX Runtime evaluates them while compiling if all their inputs are
+constant. `ai.onnx.ml` and the training operators have no rules either.
+
+| Operators | Why |
+|---|---|
+{unsupported}
+
+### Node tests that do not pass
+
+| Tests | Why |
+|---|---|
+{refusals}
+
+### The `onnx.backend` interface
+
+`ipu_bridge.onnx_backend` has `prepare`, `run_model` and `run_node`, and can be handed to
+`onnx.backend.test.BackendTest`. The device `"CPU"` is the simulator and `"IPU"` is hardware. Other
+keywords go to `ipu_bridge.compile`.
+
+```python
+import numpy as np
+from onnx import helper
+
+from ipu_bridge import onnx_backend
+
+node = helper.make_node("Reshape", ["x", "shape"], ["y"])
+(y,) = onnx_backend.run_node(node, [np.zeros(6, np.float32), np.array([2, 3])])
+assert y.shape == (2, 3)
+```
+
+An input that decides a shape, as `shape` does here, is bound when compiling, and a new value
+compiles again. With `ipu_bridge.compile`, give such inputs as `constant_inputs=`.
+
+## Paddle
+
+{paddle_count} operators, by their names in PIR (Paddle 3):
+
+{paddle}
+
+{legacy_count} operators of legacy programs (Paddle 2):
+
+{legacy}
+"""
+
+
+def subject(name):
+    """The operator that a case is about: an expanded variant takes its original's."""
+    case = in_scope().get(name.partition("_expanded")[0], in_scope()[name])
+    return case.model.graph.node[-1].op_type
+
+
+def _ways():
+    """How each operator is lowered; None if it is not."""
+    ways = {
+        (s.domain, s.name): "function body" if schemas.has_function_body(s) else None
+        for s in defs.get_all_schemas()
+        if s.domain in ("", "ai.onnx.preview")
+    }
+    ways |= dict.fromkeys(RULES, "rule")
+    return ways | {("", name): None for name in rules.RANDOM}
+
+
+def _rows(reasons):
+    """A row for each reason, with the names that share it."""
+    grouped = {}
+    for name, reason in sorted(reasons.items()):
+        grouped.setdefault(reason, []).append(f"`{name}`")
+    return "\n".join(f"| {', '.join(names)} | {reason} |" for reason, names in grouped.items())
+
+
+def _paragraph(names):
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 100)
+
+
+def render():
+    importlib.import_module("ipu_bridge.frontends.paddle.rules")
+    refusals, ways = listed_refusals(), _ways()
+    noise = "the expected values are outside their tolerance of the float64 result; ours are inside"
+    failing = refusals | dict.fromkeys(INEXACT, noise)
+    tested = Counter(map(subject, in_scope()))
+    passed = tested - Counter(map(subject, failing))
+
+    def row(domain, name):
+        is_tested = tested[name] and defs.has(name, domain)
+        count = f"{passed[name]} of {tested[name]}" if is_tested else ""
+        return f"| {domain}{'.' * bool(domain)}{name} | {ways[domain, name]} | {count} |"
+
+    return _TEMPLATE.format(
+        command=COMMAND,
+        version=".".join(onnx.__version__.split(".")[:2]),
+        total=tested.total(),
+        passed=passed.total(),
+        share=passed.total() / tested.total(),
+        refused=len(refusals),
+        inexact=len(INEXACT),
+        supported="\n".join(row(*key) for key in sorted(ways) if ways[key]),
+        unsupported=_rows({n: rules.no_rule(n).cause for (_, n), way in ways.items() if not way}),
+        refusals=_rows(failing),
+        paddle_count=len(paddle.RULES),
+        paddle=_paragraph(paddle.RULES),
+        legacy_count=len(paddle.LEGACY_FORMS),
+        legacy=_paragraph(paddle.LEGACY_FORMS),
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())
