@@ -418,8 +418,8 @@ def pool(g):
         need(all((n - 1) // stride * stride + k - n >= -1 for n, k, stride in windows))
     if op_type == "Average":
         attrs |= g.some(count_include_pad=g.between(0, 1))
-        # Where a dilated window overhangs the padding, ONNX's reference counts the overhang in
-        # the average and ONNX Runtime does not.
+        # Where a dilated window overhangs the padding, ONNX's reference and ONNX Runtime give
+        # different averages, and the compiler refuses to choose.
         dilated = max(placing.get("dilations", [1])) > 1
         need(not (dilated and attrs.get("ceil_mode") and attrs.get("count_include_pad")))
     g.op(f"{op_type}Pool", x, kernel_shape=kernel, **placing, **attrs)
