@@ -7,7 +7,7 @@ from typing import Any
 
 from ipu_bridge.compilation import Compilation
 from ipu_bridge.model import Model
-from ipu_bridge.options import Options, names
+from ipu_bridge.options import Options
 from ipu_bridge.runtime import devices
 
 
@@ -22,6 +22,14 @@ def compile(
     keep_fp32: str | Iterable[str] | None = None,
     tolerance: float = Options.tolerance,
     device: str = "auto",
+    target: str = "mk2",
+    num_ipus: int | str = "auto",
+    split_at: str | Sequence[str] | None = None,
+    batches_per_step: int = 1,
+    replicas: int = 1,
+    pipelining: bool = True,
+    partials: str = "float",
+    available_memory_proportion: float = Options.available_memory_proportion,
 ) -> Model:
     """Lower a model to the graph that PopART accepts, ready to run.
 
@@ -40,13 +48,16 @@ def compile(
         keep_fp32: node names and operator types that stay in float32 under "fp16".
         tolerance: the largest error that "auto" accepts, as a share of an output's largest value.
         device: "auto", "ipu", "ipu_model" or "simulator".
+        target: the IPU to plan for: "mk1", "mk2", "bow" or "c600".
+        num_ipus: the IPUs of one replica; "auto" is the fewest estimated to fit.
+        split_at: the layers that begin the second and later IPUs, in place of the planner's.
+        batches_per_step: micro-batches that one call runs in turn, joined along axis 0.
+        replicas: copies of the model that each take their share of a call.
+        pipelining: whether IPUs overlap micro-batches, when a step has one for each.
+        partials: "float" or "half", for the running sums of half-precision products.
+        available_memory_proportion: the share of a tile that one product's temporaries may take.
     """
-    options = Options(
-        precision=precision,
-        keep_fp32=names("keep_fp32", keep_fp32),
-        tolerance=tolerance,
-        outputs=names("outputs", outputs),
-    )
+    options = Options.among(locals())
     chosen = devices.choose(device)
     return model_of(
         Compilation(source, options, input_shapes, example_inputs, constant_inputs), chosen

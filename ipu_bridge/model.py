@@ -14,6 +14,7 @@ from ipu_bridge.executable.executable import Executable
 from ipu_bridge.executable.onnx_export import export_onnx
 from ipu_bridge.executable.signature import Shapes, Signature, TensorSpec
 from ipu_bridge.files import StrPath
+from ipu_bridge.planner.report import Report
 from ipu_bridge.runtime.devices import Device
 from ipu_bridge.runtime.layers import LayerProgram
 from ipu_bridge.runtime.program import Program
@@ -92,6 +93,10 @@ class Model:
         With free dimensions, this is the graph of the latest call.
         """
         export_onnx(self._current().model, path)
+
+    def report(self) -> Report:
+        """Estimated memory and speed on the target. With free dimensions, of the latest call."""
+        return self._current().report
 
     def __repr__(self) -> str:
         inputs, outputs = self._signature.inputs, self._signature.outputs

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from numbers import Real
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from numbers import Integral, Real
 from typing import Any
 
 from ipu_bridge.errors import OptionError
@@ -15,18 +16,68 @@ PRECISIONS = ("fp32", "fp16", "auto")
 DEVICES = ("auto", "ipu", "ipu_model", "simulator")
 
 
+TARGET_NAMES = ("mk1", "mk2", "bow", "c600")
+PARTIALS = ("float", "half")
+MAX_IPUS = 64  # in one replica
+
+
 @dataclass(frozen=True)
 class Options:
+    """`ipu_bridge.compile` describes each."""
+
     precision: str = "fp32"
     keep_fp32: tuple[str, ...] = ()
     tolerance: float = 0.01
     outputs: tuple[str, ...] = ()  # empty for the model's own
+    target: str = "mk2"
+    num_ipus: int | str = "auto"
+    split_at: tuple[str, ...] = ()
+    batches_per_step: int = 1
+    replicas: int = 1
+    pipelining: bool = True
+    partials: str = "float"
+    available_memory_proportion: float = 0.6
 
     def __post_init__(self) -> None:
         one_of("precision", self.precision, PRECISIONS)
-        object.__setattr__(self, "tolerance", number("tolerance", self.tolerance, 0, 1))
-        for name in ("keep_fp32", "outputs"):
-            object.__setattr__(self, name, names(name, getattr(self, name)))
+        one_of("target", self.target, TARGET_NAMES)
+        one_of("partials", self.partials, PARTIALS)
+        checks: dict[str, Callable[[str, Any], Any]] = {
+            "keep_fp32": names,
+            "outputs": names,
+            "split_at": names,
+            "tolerance": partial(number, low=0, high=1),
+            "available_memory_proportion": partial(number, low=0.01, high=1),
+            "num_ipus": lambda option, given: (
+                given if given == "auto" else count(option, given, MAX_IPUS)
+            ),
+            "batches_per_step": count,
+            "replicas": partial(count, most=1024),
+            "pipelining": flag,
+        }
+        for option, check in checks.items():
+            object.__setattr__(self, option, check(option, getattr(self, option)))
+        if self.split_at and self.num_ipus not in ("auto", len(self.split_at) + 1):
+            raise OptionError(
+                f"split_at makes {len(self.split_at) + 1} stages, but num_ipus is {self.num_ipus}."
+            )
+
+    @classmethod
+    def among(cls, values: Mapping[str, Any]) -> Options:
+        """From a mapping that may hold other things too."""
+        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+
+
+def flag(option: str, given: Any) -> bool:
+    if not isinstance(given, bool):
+        raise OptionError(f"{option} must be True or False; got {given!r}.")
+    return given
+
+
+def count(option: str, given: Any, most: int = 2**20) -> int:
+    if isinstance(given, bool) or not isinstance(given, Integral) or not 1 <= int(given) <= most:
+        raise OptionError(f"{option} must be a whole number from 1 to {most:,}; got {given!r}.")
+    return int(given)
 
 
 def one_of(option: str, value: Any, choices: Sequence[str]) -> None:

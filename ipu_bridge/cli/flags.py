@@ -5,14 +5,13 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Iterable
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ipu_bridge.cli.progress import progress
 from ipu_bridge.cli.tensor_files import Tensors, read_tensors
 from ipu_bridge.errors import OptionError
-from ipu_bridge.options import DEVICES, PRECISIONS, Options
+from ipu_bridge.options import DEVICES, PARTIALS, PRECISIONS, TARGET_NAMES, Options
 
 if TYPE_CHECKING:
     from ipu_bridge.compilation import Compilation
@@ -40,6 +39,19 @@ def add_compile_flags(parser: argparse.ArgumentParser) -> None:
     text = "the largest error of an output or layer, as a share of its largest value"
     group.add_argument("--tolerance", type=float, default=Options.tolerance, help=text)
     group.add_argument("--device", choices=DEVICES, default="auto")
+    group.add_argument("--target", choices=TARGET_NAMES, default=Options.target)
+    group.add_argument("--num-ipus", type=_count_or_auto, default="auto", metavar="N|auto")
+    repeatable("--split-at", "LAYER", "begin the next IPU with this layer")
+    group.add_argument("--batches-per-step", type=int, default=1, metavar="N")
+    group.add_argument("--replicas", type=int, default=1, metavar="N")
+    group.add_argument("--pipelining", action=argparse.BooleanOptionalAction, default=True)
+    group.add_argument("--partials", choices=PARTIALS, default=Options.partials)
+    share = Options.available_memory_proportion
+    group.add_argument("--available-memory-proportion", type=float, default=share, metavar="SHARE")
+
+
+def _count_or_auto(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
 
 
 def add_outputs(parser: argparse._ActionsContainer) -> None:
@@ -59,7 +71,7 @@ def compilation(arguments: argparse.Namespace) -> Compilation:
     from ipu_bridge.compilation import Compilation
 
     given = vars(arguments)
-    options = Options(**{f.name: given[f.name] for f in fields(Options) if f.name in given})
+    options = Options.among(given)
     constants = read_tensors(arguments.constant_input)
     found = Compilation(arguments.model, options, dict(arguments.shape), None, constants)
     if options.precision == "auto" and "input" in given:

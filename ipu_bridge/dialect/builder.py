@@ -120,7 +120,11 @@ class Builder:
         # An Expand that only adds an axis keeps 8-bit weights from being folded into floats.
         is_barrier = op_type == "Expand" and inputs[0] and results[0][1] == (1, *dims(inputs[0]))
         is_barrier = is_barrier and results[0][0] in (I8, U8)
-        if is_barrier or any(v and d is None for v, d in zip(inputs, data, strict=True)):
+        if (
+            is_barrier
+            or op_type == "Dropout"
+            or any(v and d is None for v, d in zip(inputs, data, strict=True))
+        ):
             return self.emit(op_type, inputs, attrs, results)
         # Repeating one operand in a Concat is growth too, so only distinct ones count.
         operand_bytes = sum({id(d): d.nbytes for d in data if d is not None}.values())

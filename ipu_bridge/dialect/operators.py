@@ -23,10 +23,13 @@ _NUMBERS = _FLOATS | {I32}
 
 # The roles of operands. The static ones are read while PopART builds its graph.
 DATA, INDICES, CONDITION, STATIC_INTS, STATIC_FLOATS = "d", "i", "c", "s", "f"
+STATISTIC = "v"  # a float32 variable that the operator itself updates
 
 # PopART returns int32 positions from these where ONNX says int64. A Cast to int32 suits both.
 POSITION_OUTPUTS = {"ArgMax": 0, "ArgMin": 0, "TopK": 1}
 
+# The dtype of every result but the first, where it does not follow the operands.
+SIDE_RESULTS = {"BatchNormalization": F32, "Dropout": BOOL}
 # PopART refuses a graph input or output whose name holds one of its own markers.
 RESERVED_NAME_PARTS = ("___", "lossScaling_", "LossScalingRatio_", "PreviousLossScaling_")
 
@@ -120,7 +123,10 @@ _LAYERS = {
     **_each("MaxPool", _FLOATS, attributes=_WINDOW, exact=True),
     **_each("GlobalAveragePool", _FLOATS),
     **_each("GlobalMaxPool", _FLOATS, exact=True),
-    **_each("BatchNormalization", _FLOATS, "ddddd", 0, {"epsilon": float}),
+    # These two are for training only. The five results are Y, the new running mean and variance
+    # (which PopART copies back into the operands), and the batch's mean and inverse deviation.
+    **_each("BatchNormalization", _FLOATS, "dddvv", 0, {"epsilon": float, "momentum": float}),
+    **_each("Dropout", _FLOATS, attributes={"ratio": float}),
     "GroupNormalization": Operator(
         _FLOATS, "ddd", 0, {"num_groups": int, "epsilon": float}, GRAPHCORE
     ),

@@ -13,7 +13,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.operators import DATA, ELEMENTWISE, OPERATORS, POSITION_OUTPUTS
+from ipu_bridge.dialect.operators import (
+    DATA,
+    ELEMENTWISE,
+    OPERATORS,
+    POSITION_OUTPUTS,
+    SIDE_RESULTS,
+)
 from ipu_bridge.dialect.values import BOOL, I64, Dims, DType, constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 
@@ -38,7 +44,8 @@ def infer(
     found = _RULES[op_type](*inputs, **attrs)
     positions = POSITION_OUTPUTS.get(op_type)
     shapes = found if isinstance(found, list) else [found]
-    return [(I64 if i == positions else element, shape) for i, shape in enumerate(shapes)]
+    elements_by_index = [element, *[SIDE_RESULTS.get(op_type, element)] * (len(shapes) - 1)]
+    return [(I64 if i == positions else elements_by_index[i], s) for i, s in enumerate(shapes)]
 
 
 def broadcast(*shapes: Dims) -> Dims:
@@ -334,10 +341,16 @@ def _global_pool(x: ir.Value) -> Dims:
 
 
 @_shapes("BatchNormalization")
-def _batch_norm(x: ir.Value, *parameters: ir.Value, epsilon: float) -> Dims:
+def _batch_norm(x: ir.Value, *parameters: ir.Value, epsilon: float, momentum: float) -> list[Dims]:
     _need(rank(x) >= 3, "PopART's batch normalisation needs rank 3 or more")
     _need_per_channel(dims(x)[1], *parameters)
-    return dims(x)
+    return [dims(x), *[dims(x)[1:2]] * 4]
+
+
+@_shapes("Dropout")
+def _dropout(x: ir.Value, *, ratio: float) -> list[Dims]:
+    _need(0 <= ratio < 1, f"the ratio {ratio} is not from 0 to below 1")
+    return [dims(x)] * 2
 
 
 @_shapes("GroupNormalization")

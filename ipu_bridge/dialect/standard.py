@@ -24,6 +24,7 @@ _INLINE_BYTES = 1024
 # These rewrites change results.
 _UNSAFE_OPTIMIZERS = [
     "Pad_Fusion",  # merges zero padding into MaxPool, whose own padding is not zero
+    "GemmTransposeFusion",  # loses a product that is both transposed and an output
     # These take arithmetic that only resembles a normalisation for one.
     "LayerNormFusionL1",
     "LayerNormFusionL2",

@@ -31,6 +31,7 @@ _ROLE_DTYPES = {
     operators.CONDITION: BOOL,
     operators.STATIC_INTS: I64,
     operators.STATIC_FLOATS: F32,
+    operators.STATISTIC: F32,
 }
 _ATTRIBUTE_TYPES = {
     int: ir.AttributeType.INT,

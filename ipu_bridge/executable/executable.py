@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.executable.signature import Signature
 from ipu_bridge.options import Options
+from ipu_bridge.planner.report import Report
 
 
 @dataclass(frozen=True)
@@ -18,4 +19,5 @@ class Executable:
     model: ir.Model
     signature: Signature
     options: Options
-    layers: tuple[Layer, ...] = ()
+    layers: tuple[Layer, ...]
+    report: Report

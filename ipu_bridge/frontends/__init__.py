@@ -31,6 +31,8 @@ def read(
         return _from_path(Path(source), ends, mapped)
     if isinstance(source, bytes | bytearray | memoryview):
         return onnx_model.from_bytes(bytes(source))
+    if isinstance(source, ir.Model):  # already read
+        return source
     if isinstance(source, onnx.ModelProto):
         return onnx_model.from_proto(source)
     if _is_a(source, "paddle", "Layer"):

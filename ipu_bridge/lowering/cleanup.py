@@ -31,6 +31,6 @@ def merge_duplicates(graph: ir.Graph) -> None:
         attributes = sorted((name, repr(a.value)) for name, a in node.attributes.items())
         key = (node.op_type, tuple(node.inputs), tuple(attributes), is_pinned(node))
         first = nodes.setdefault(key, node)
-        if first is not node:
+        if first is not node and node.op_type not in ("Dropout", "BatchNormalization"):
             add_origins(first, origins(node))
             replace_node(node, first.outputs)

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ipu_bridge.dialect.broadcasts import converted
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.operators import DATA, MOVEMENT, OPERATORS
+from ipu_bridge.dialect.operators import DATA, MOVEMENT, OPERATORS, SIDE_RESULTS
 from ipu_bridge.dialect.rewrite import rewrite
 from ipu_bridge.dialect.values import (
     F16,
@@ -70,7 +70,7 @@ class _Conversion:
         for index, value in floats.items():
             if dtype(value) != element:
                 node.replace_input_with(index, self._as(g, value, element))
-        for value in node.outputs:
+        for value in node.outputs[: 1 if node.op_type in SIDE_RESULTS else None]:
             if dtype(value).kind == "f":
                 retype(value, element)
         return None

@@ -21,7 +21,9 @@ from ipu_bridge.lowering.legalize import legalize
 from ipu_bridge.lowering.naming import finalize_names, locate_layers
 from ipu_bridge.lowering.narrow import narrow
 from ipu_bridge.lowering.repeats import shrink_repeated_constants
+from ipu_bridge.lowering.serialize import serialize_large_weights
 from ipu_bridge.lowering.specialize import Port, specialize
+from ipu_bridge.lowering.training import Training, differentiable_forms
 from ipu_bridge.options import Options
 
 Pass = Callable[[ir.Graph], None]
@@ -40,12 +42,20 @@ class Lowered:
 
 @collection_paused()
 def lower(
-    source: ir.Model, shapes: Mapping[str, Dims], constants: Mapping[str, Array], options: Options
+    source: ir.Model,
+    shapes: Mapping[str, Dims],
+    constants: Mapping[str, Array],
+    options: Options,
+    training: Training | None = None,
+    largest_weight: int | None = None,
 ) -> Lowered:
-    """`shapes` and `constants` together cover the source's inputs. The source is not changed."""
+    """`shapes` and `constants` together cover the source's inputs. The source is not changed.
+
+    A matrix or table of more than `largest_weight` bytes is split into pieces.
+    """
     # Fix shapes, fold constants, resolve control flow, and apply the operator rules.
     _progress.debug("fixing shapes and folding constants")
-    graph, inputs, outputs, layers = specialize(source, shapes, constants, options)
+    graph, inputs, outputs, layers = specialize(source, shapes, constants, options, training)
     half = (
         [functools.partial(to_half, keep=options.keep_fp32)] if options.precision == "fp16" else []
     )
@@ -67,6 +77,12 @@ def lower(
         legalize,
         # After everything that reads or folds constants.
         shrink_repeated_constants,
+        *(
+            [functools.partial(serialize_large_weights, limit=largest_weight)]
+            if largest_weight
+            else []
+        ),
+        *([differentiable_forms] if training else []),
         remove_dead_nodes,
         merge_duplicates,
         functools.partial(finalize_names, outputs=[p.name for p in outputs if 0 not in p.shape]),

@@ -19,6 +19,7 @@ import onnx_ir as ir
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.values import Array, constant
 from ipu_bridge.errors import Refusal
+from ipu_bridge.lowering.training import Training
 
 # What a source value lowers to: a tensor, a sequence of them, or an absent optional.
 Item = ir.Value | list[ir.Value] | None
@@ -39,6 +40,7 @@ class Context(Builder, abc.ABC):
 
     node: ir.Node
     opset: int  # of the node's domain
+    training: Training | None = None
 
     def wants(self, output: int) -> bool:
         """Whether anything reads this result of the source node."""

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx import defs
 
+from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.operators import DEVICE_DTYPES, OPERATORS
 from ipu_bridge.dialect.values import (
@@ -30,6 +31,7 @@ from ipu_bridge.dialect.values import (
 from ipu_bridge.errors import CompileError, OptionError, Problem
 from ipu_bridge.lowering.registry import Item
 from ipu_bridge.lowering.sweep import Sweep
+from ipu_bridge.lowering.training import Training
 from ipu_bridge.options import Options
 
 _HOST_DTYPES = DEVICE_DTYPES | {I64, U64, F64, BF16}
@@ -44,10 +46,15 @@ class Port(NamedTuple):
 
 
 def specialize(
-    source: ir.Model, shapes: Mapping[str, Dims], constants: Mapping[str, Array], options: Options
+    source: ir.Model,
+    shapes: Mapping[str, Dims],
+    constants: Mapping[str, Array],
+    options: Options,
+    training: Training | None,
 ) -> tuple[ir.Graph, list[Port], list[Port], list[Layer]]:
     graph = ir.Graph([], [], nodes=[], name=source.graph.name or "graph")
     sweep = Sweep(source, graph)
+    sweep.training = training
     bound, inputs = {}, []
     for declared in source.graph.inputs:
         name, element = declared.name or "", host_dtype(declared, "input")
@@ -64,8 +71,13 @@ def specialize(
             graph.inputs.append(value)
 
     wanted = chosen_outputs(source.graph, options.outputs)
-    outputs = []
-    for declared, item in zip(wanted, sweep.run(bound, wanted), strict=True):
+    items, outputs = sweep.run(bound, wanted), []
+    if training and training.objective:
+        own_inputs, g = len(graph.inputs), Builder(graph, [Origin("loss", "Loss")])
+        items = [training.objective(g, list(map(_as_output, wanted, items)))]
+        inputs += [Port(v.name or "", dims(v), dtype(v)) for v in graph.inputs[own_inputs:]]
+        wanted = [ir.Value(name="loss")]
+    for declared, item in zip(wanted, items, strict=True):
         value = _as_output(declared, item)
         element = BF16 if declared.dtype == ir.DataType.BFLOAT16 else dtype(value)
         outputs.append(Port(declared.name or "", dims(value), element))

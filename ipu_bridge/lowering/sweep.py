@@ -16,6 +16,7 @@ from onnx import defs
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.values import (
     BF16,
+    F16,
     F32,
     Array,
     Origin,
@@ -192,8 +193,16 @@ class Sweep(Context):
         if value not in self._items:
             if value.const_value is None:
                 raise Refusal(f"nothing produces its input {value.name!r}")
-            self._items[value] = self.const(_widened(value.const_value.numpy()), name=value.name)
+            self._items[value] = self._initializer(value.name, _widened(value.const_value.numpy()))
         return self._items[value]
+
+    def _initializer(self, name: str | None, data: Array) -> ir.Value:
+        if self.training is None or name not in self.training.variables:
+            return self.const(data, name=name)
+        as_stored = data.dtype == F16 and not self.training.master_weights
+        variable = self.const(data, None if as_stored else F32, name)
+        variable.meta["trainable"] = name
+        return self.cast(variable, data.dtype)
 
     def _attributes(self, node: ir.Node) -> dict[str, ir.Attr]:
         found = {}

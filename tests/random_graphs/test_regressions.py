@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from ipu_bridge.errors import DeviceError
 from tests.support import Const, assert_matches, check_op, normal, parse
 
 
@@ -23,11 +22,6 @@ def test_a_factor_stays_after_a_product_whose_operand_it_would_take_out_of_range
     assert_matches(model, {"x": x, "w": w, "b": np.zeros(2, np.float32)})
 
 
-@pytest.mark.xfail(
-    raises=DeviceError,
-    strict=True,
-    reason="ONNX Runtime's GemmTransposeFusion, which the simulator leaves on, drops the output",
-)
 def test_a_product_that_is_returned_and_also_transposed():
     model = parse(
         "g (float[4,4] x) => (p, y)"

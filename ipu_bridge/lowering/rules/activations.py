@@ -91,6 +91,12 @@ def dropout(
     seed: int = 0,
 ) -> ir.Value | tuple[ir.Value, ir.Value]:
     never_drops = isinstance(ratio, ir.Value) and scalar(ratio) == 0
+    if g.training:
+        share = 0.5 if ratio is None else g.number(ratio, "ratio")
+        if share and not g.training.evaluating:
+            y, mask = g.multi("Dropout", x, ratio=share)
+            return y, mask if g.opset >= 10 else g.cast(mask, dtype(x))
+        never_drops = True
     may_train = training_mode and not never_drops and g.number(training_mode, "training_mode")
     if may_train and (ratio is None or g.number(ratio, "ratio")):
         raise Refusal("it is random in training mode", "Export the model in evaluation mode.")

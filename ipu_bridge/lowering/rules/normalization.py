@@ -12,7 +12,17 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ipu_bridge.dialect.builder import Builder, wrap_axis
-from ipu_bridge.dialect.values import F32, F64, DType, constant, dims, dtype, rank
+from ipu_bridge.dialect.values import (
+    F32,
+    F64,
+    DType,
+    constant,
+    dims,
+    dtype,
+    is_trainable,
+    operands,
+    rank,
+)
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.norms import layer_norm, standardize_groups
 from ipu_bridge.lowering.registry import Context, rule
@@ -71,7 +81,10 @@ def batch_normalization(
         found = [dims(value) for value in parameters]
         raise Refusal(f"its parameters have the shapes {found}, but {dims(x)} needs {expected}")
     # Before opset 14, asking for the statistics is what selects training.
-    if training_mode or (g.opset < 14 and any(value.name for value in g.node.outputs[1:])):
+    asks = training_mode or (g.opset < 14 and any(value.name for value in g.node.outputs[1:]))
+    if g.training and not g.training.evaluating and constant(mean) is None:
+        return _trained(g, x, parameters, epsilon, momentum)
+    if asks and not g.training:
         return _batch_statistics(g, x, parameters, epsilon, momentum, spatial)
     with g.full_precision():
         scale, bias, mean, variance = (_from_channel_axis(g, value, x) for value in parameters)
@@ -81,6 +94,32 @@ def batch_normalization(
         factor = g.div(g.cast(scale, wide), deviation)
         shift = g.sub(g.cast(bias, wide), g.mul(g.cast(mean, wide), factor))
     return g.add(g.mul(x, g.cast(factor, dtype(x))), g.cast(shift, dtype(x)))
+
+
+def _trained(
+    g: Context, x: ir.Value, parameters: Results, epsilon: float, momentum: float
+) -> ir.Value:
+    """PopART's own operator, which updates the variables behind the running statistics."""
+    variables = [
+        leaf for value in parameters[2:] for leaf in _behind_cast(value) if is_trainable(leaf)
+    ]
+    if len(set(variables)) != 2 or rank(parameters[0]) != 1:
+        raise Refusal(
+            "to be trained it needs a running mean and a variance of its own, one for each channel",
+            "Freeze its statistics with frozen=.",
+        )
+    planes = x if rank(x) > 2 else g.reshape(x, [dims(x)[0], -1, 1])
+    affine = (g.cast(value, dtype(x)) for value in parameters[:2])
+    for variable in variables:
+        variable.meta["statistic"] = True
+    statistics = (g.cast(variable, F32) for variable in variables)
+    y = g.op("BatchNormalization", planes, *affine, *statistics, epsilon=epsilon, momentum=momentum)
+    return g.reshape(y, dims(x))
+
+
+def _behind_cast(value: ir.Value) -> list[ir.Value]:
+    node = value.producer()
+    return operands(node) if node and node.op_type == "Cast" else [value]
 
 
 def _batch_statistics(

@@ -1,0 +1,58 @@
+"""Gradients of normalisations."""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from ipu_bridge.autodiff.registry import Forward, Gradients, gradient
+from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.values import dims
+
+
+def _sum_per_channel(g: Builder, planes: ir.Value) -> ir.Value:
+    """Of [batch, channels, field]. One axis at a time: ONNX Runtime is far faster so."""
+    batch, channels, field = dims(planes)
+    rows = g.reduce("ReduceSum", planes, [2]) if field > 1 else g.reshape(planes, [batch, channels])
+    return g.reduce("ReduceSum", rows, [0])
+
+
+def _planes(g: Builder, x: ir.Value) -> ir.Value:
+    return g.reshape(x, [*dims(x)[:2], -1])
+
+
+@gradient("BatchNormalization")
+def batch_norm(g: Builder, n: Forward, *, epsilon: float, momentum: float) -> Gradients:
+    def column(vector: ir.Value) -> ir.Value:
+        return g.reshape(vector, [-1, 1])
+
+    x, dy = _planes(g, n.x), _planes(g, n.dy)
+    (mean, inverse), count = n.outputs[3:], math.prod(dims(x)) // dims(x)[1]
+    centred = g.sub(x, column(mean))
+    d_bias = _sum_per_channel(g, dy)
+    d_scale = g.mul(_sum_per_channel(g, g.mul(dy, centred)), inverse)
+    tilt = g.mul(centred, column(g.mul(g.mul(d_scale, inverse), 1 / count)))
+    residue = g.sub(g.sub(dy, column(g.mul(d_bias, 1 / count))), tilt)
+    dx = g.mul(residue, column(g.mul(n.inputs[1], inverse)))
+    return g.reshape(dx, dims(n.x)), d_scale, d_bias
+
+
+@gradient("GroupNormalization")
+def group_norm(g: Builder, n: Forward, *, num_groups: int, epsilon: float) -> Gradients:
+    def rows(x: ir.Value) -> ir.Value:
+        return g.reshape(x, [dims(n.x)[0] * num_groups, -1])
+
+    def mean(x: ir.Value) -> ir.Value:
+        return g.reduce("ReduceMean", x, [1], keepdims=True)
+
+    centred = g.sub(rows(n.x), mean(rows(n.x)))
+    inverse = g.div(1, g.op("Sqrt", g.add(mean(g.mul(centred, centred)), epsilon)))
+    normal = g.mul(centred, inverse)
+    scaled = rows(g.mul(n.dy, g.reshape(n.inputs[1], [-1] + [1] * (len(dims(n.x)) - 2))))
+    residue = g.sub(g.sub(scaled, mean(scaled)), g.mul(normal, mean(g.mul(scaled, normal))))
+    return (
+        g.reshape(g.mul(residue, inverse), dims(n.x)),
+        _sum_per_channel(g, _planes(g, g.mul(n.dy, g.reshape(normal, dims(n.x))))),
+        _sum_per_channel(g, _planes(g, n.dy)),
+    )

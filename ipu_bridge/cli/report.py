@@ -1,0 +1,34 @@
+"""Estimate whether a model fits, on how many IPUs, and how fast it runs."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+
+from ipu_bridge.cli import flags
+from ipu_bridge.cli.progress import progress
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    parser.add_argument("--html", dest="output", type=Path, metavar="FILE", help="write a web page")
+    text = "find the largest batch that fits on --num-ipus, or on as many as one sample needs"
+    parser.add_argument("--max-batch", action="store_true", help=text)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    flags.refuse_overwriting_model(arguments)
+    with progress("Planning"):
+        compilation = flags.compilation(arguments)
+        found = {"max_batch": compilation.largest_batch()} if arguments.max_batch else {}
+        compilation.settle_precision()
+        report = compilation.lowered(compilation.required_shapes(), compilation.options).report
+    if arguments.output:
+        report.to_html(arguments.output)
+    if arguments.json:
+        print(json.dumps(found | report.to_json()))
+        return
+    for batch in found.values():
+        print(f"The largest batch estimated to fit is {batch}.\n" if batch else "No batch fits.\n")
+    print(report)

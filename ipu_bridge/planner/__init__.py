@@ -1,0 +1,1 @@
+"""Estimate memory and time from a lowered graph alone, and spread it over IPUs."""

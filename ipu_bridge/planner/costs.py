@@ -1,0 +1,162 @@
+"""Cycles and temporary memory of one kernel. Tiles alternate between exchange and compute."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ipu_bridge.planner.constants import Constants
+from ipu_bridge.planner.kernels import Kernel, Lookup, Map, Pool, Product, Reduction
+from ipu_bridge.planner.products import Machine, candidates
+from ipu_bridge.planner.targets import EXCHANGE_BYTES_PER_CYCLE, VECTOR_BYTES
+
+_LEAST_BYTES_PER_TILE = 256  # Poplar leaves tiles idle rather than give them less
+_NEARLY_EQUAL = 0.01
+_WORD = 4
+
+
+class Cost(NamedTuple):
+    compute: float = 0
+    exchange: float = 0
+    sync: float = 0
+    temporary_bytes: float = 0  # on each tile in use
+    tiles: float = 0
+
+    @property
+    def cycles(self) -> float:
+        return self.compute + self.exchange + self.sync
+
+
+class CostModel:
+    def __init__(self, machine: Machine, constants: Constants) -> None:
+        self.machine, self.target, self.constants = machine, machine.target, constants
+        self._known: dict[tuple[type, Kernel], Cost] = {}
+
+    def of(self, kernel: Kernel) -> Cost:
+        key = (type(kernel), kernel)
+        if key not in self._known:
+            self._known[key] = self._cost(kernel)
+        return self._known[key]
+
+    def of_all(self, kernels: Iterable[Kernel]) -> Cost:
+        """One after another: cycles add up, and temporaries are reused."""
+        costs = [self.of(kernel) for kernel in kernels]
+        if len(costs) < 2:
+            return costs[0] if costs else Cost()
+        compute, exchange, sync, _, _ = map(sum, zip(*costs, strict=True))
+        largest = max(costs, key=lambda cost: cost.temporary_bytes * cost.tiles)
+        return Cost(compute, exchange, sync, largest.temporary_bytes, largest.tiles)
+
+    def _cost(self, kernel: Kernel) -> Cost:
+        match kernel:
+            case Product():
+                return self._product(kernel)
+            case Map():
+                return self._map(kernel)
+            case Reduction():
+                return self._reduction(kernel)
+            case Pool():
+                return self._pool(kernel)
+            case Lookup():
+                return self._lookup(kernel)
+
+    def _tiles_for(self, size: float) -> int:
+        return min(self.target.tiles, math.ceil(size / _LEAST_BYTES_PER_TILE))
+
+    def _phase(self, tiles: Any) -> Any:
+        return self.constants.phase + self.constants.wide_phase * (tiles / self.target.tiles) ** 0.5
+
+    def _product(self, product: Product) -> Cost:
+        c, s = self.constants, candidates(product, self.machine)
+        on_matrix_unit = np.minimum(
+            s.matrix_cycles * c.matrix + s.blocks * c.weight_load,
+            s.swapped_matrix_cycles * c.matrix + s.swapped_blocks * c.weight_load,
+        )
+        summed = s.partial_bytes * s.reduces
+        written_out = s.overlap_bytes * c.overlap
+        on_vector_unit = s.vector_cycles * c.vector_product
+        by_matrix = on_matrix_unit + written_out / EXCHANGE_BYTES_PER_CYCLE < on_vector_unit
+        compute = np.where(by_matrix, on_matrix_unit, on_vector_unit) + summed * (
+            c.stream / VECTOR_BYTES
+        )
+        moved = (
+            (s.operand_bytes - s.shared_bytes) * c.operand_exchange
+            + s.shared_bytes * c.shared_exchange
+            + written_out * by_matrix
+        )
+        moved += s.result_bytes * c.result_exchange * product.is_weight_gradient
+        exchange = (moved + summed * c.reduction) / EXCHANGE_BYTES_PER_CYCLE
+        sync = (2 + s.reduces) * self._phase(s.tiles)
+        buffers = s.operand_bytes * c.operand_buffers + s.overlap_bytes * c.overlap_buffers
+        buffers += (s.partial_bytes + summed) * c.partial_buffers
+        # Which of several nearly equal splits Poplar takes cannot be known, so they are averaged.
+        cycles = (compute + exchange + sync) * s.parts
+        chances = np.exp((1 - cycles / cycles.min()) / _NEARLY_EQUAL)
+        columns = (compute * s.parts, exchange * s.parts, sync * s.parts, buffers, s.tiles)
+        mean = Cost(*(np.stack(columns) @ (chances / chances.sum())).tolist())
+        copied = product.rearranged * product.itemsize / self.target.tiles
+        return mean._replace(
+            compute=mean.compute + copied * c.rearrangement / VECTOR_BYTES,
+            temporary_bytes=mean.temporary_bytes + copied * c.rearranged_copies,
+        )
+
+    def _map(self, kernel: Map) -> Cost:
+        c, tiles = self.constants, self._tiles_for(kernel.streamed_bytes)
+        streaming = kernel.streamed_bytes * c.stream / VECTOR_BYTES
+        functions = kernel.elements * kernel.functions * c.function
+        return Cost((streaming + functions) / tiles, 0, c.launch, 0, tiles)
+
+    def _reduction(self, kernel: Reduction) -> Cost:
+        """Each tile reduces what it holds, and a tree of exchanges joins the partial results."""
+        c, size = self.constants, kernel.elements * kernel.itemsize
+        tiles = self._tiles_for(size)
+        spread = tiles / kernel.results
+        levels = 0 if spread <= 1 else 1 + (spread > 16)
+        partials = _WORD * (kernel.results / tiles + math.sqrt(tiles) * bool(levels))
+        return Cost(
+            size / tiles * c.stream / VECTOR_BYTES,
+            partials * c.reduction / EXCHANGE_BYTES_PER_CYCLE,
+            c.launch + self._phase(tiles) * levels,
+            _WORD * (kernel.results / tiles + levels),
+            tiles,
+        )
+
+    def _pool(self, kernel: Pool) -> Cost:
+        c, tiles = self.constants, self._tiles_for(kernel.elements * kernel.itemsize)
+        side = math.sqrt(max(1, kernel.elements * kernel.itemsize / VECTOR_BYTES / tiles))
+        overlap = max(0, math.sqrt(kernel.window) - math.sqrt(kernel.elements / kernel.results))
+        received = (side + overlap) ** 2 * VECTOR_BYTES * kernel.operands
+        reads = kernel.results * kernel.window * kernel.itemsize * (1 + kernel.operands) / tiles
+        return Cost(
+            reads * c.stream / VECTOR_BYTES + math.sqrt(kernel.window) * 3 * c.window,
+            received * c.operand_exchange / EXCHANGE_BYTES_PER_CYCLE,
+            3 * self._phase(tiles),
+            received * c.operand_buffers,
+            tiles,
+        )
+
+    def _lookup(self, kernel: Lookup) -> Cost:
+        """Tiles share the columns; beyond that, the rows or the indices, whichever is smaller."""
+        c, words = self.constants, math.ceil(kernel.row_bytes / _WORD)
+        by_column = min(self.target.tiles, words)
+        spare, row = self.target.tiles // by_column, math.ceil(words / by_column) * _WORD
+
+        def buffers(by_index: int) -> tuple[float, float]:
+            table = kernel.rows * row / (spare // by_index) if by_index > 1 else 0
+            return 2 * table, math.ceil(kernel.indices / by_index) * (_WORD + row)
+
+        options = [n for n in (*range(1, 17), 32, 64, 128, 256, 512, spare) if n <= spare]
+        by_index = min(options, key=lambda n: sum(buffers(n)))
+        received = sum(buffers(by_index))
+        tiles = self._tiles_for((kernel.rows + kernel.indices) * kernel.row_bytes)
+        scanned = math.ceil(kernel.indices / by_index)
+        return Cost(
+            scanned * (c.lookup + row * c.stream / VECTOR_BYTES),
+            received * c.operand_exchange / EXCHANGE_BYTES_PER_CYCLE,
+            3 * self._phase(tiles),
+            received,
+            tiles,
+        )

@@ -1,0 +1,173 @@
+"""Plan a lowered graph: schedule it, shard it, write the placement into it, and report."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from ipu_bridge.autodiff.backward import Backward
+from ipu_bridge.collector import collection_paused
+from ipu_bridge.dialect.values import dims, origins
+from ipu_bridge.options import Options
+from ipu_bridge.planner.constants import Constants, fitted_constants, measured_errors
+from ipu_bridge.planner.costs import CostModel
+from ipu_bridge.planner.kernels import Map, nbytes
+from ipu_bridge.planner.products import Machine
+from ipu_bridge.planner.report import IpuEstimate, LayerEstimate, Report, TensorEstimate
+from ipu_bridge.planner.schedule import schedule
+from ipu_bridge.planner.sharding import Sharding
+from ipu_bridge.planner.stages import Estimate, Stage, TrainingLoad
+from ipu_bridge.planner.steps import Steps
+from ipu_bridge.planner.targets import TARGETS
+
+_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+_LARGEST_SHOWN = 5
+
+
+def largest_weight(options: Options) -> int | None:
+    """Beyond this a weight leaves its IPU no room to use it, and lowering should split it."""
+    return None if options.num_ipus == 1 else int(0.7 * TARGETS[options.target].memory_bytes)
+
+
+class Plan:
+    @collection_paused()
+    def __init__(
+        self,
+        graph: ir.Graph,
+        options: Options,
+        backward: Backward | None = None,
+        load: TrainingLoad | None = None,
+    ) -> None:
+        self._graph, self.options, self._load = graph, options, load
+        self._machine = Machine(
+            TARGETS[options.target], options.partials == "half", options.available_memory_proportion
+        )
+        self._model = CostModel(self._machine, fitted_constants())
+        steps = Steps(graph, backward)
+        if backward is None:  # otherwise the backward pass mirrors the order that there is
+            steps.forward = schedule(steps.forward, steps.outputs)
+        sharding = Sharding(steps, self._model, load)
+        self._in_flight = load.accumulation if load else options.batches_per_step
+        may_pipeline = options.pipelining and self._in_flight > 1
+        if options.split_at:
+            cuts = sharding.cuts_before(options.split_at)
+            self.stages = sharding.stages(cuts, may_pipeline)
+        else:
+            cuts, self.stages = sharding.choose(options.num_ipus, may_pipeline)
+        # PopART needs a micro-batch for every stage, and in training there is one each way.
+        depth = 2 * len(self.stages) - 1 if load else len(self.stages)
+        self._depth = depth if may_pipeline and 1 < depth <= self._in_flight else 1
+        self._handovers = [*(sharding.handover_cycles[cut - 1] for cut in cuts), 0]
+
+    def place(self) -> None:
+        """Write the plan as PopART's node attributes, with the nodes in the planned order."""
+        options, order = self.options, []
+        for index, stage in enumerate(self.stages):
+            for node in (step.node for step in stage.steps if not step.is_backward):
+                order.append(node)
+                if len(self.stages) > 1:
+                    node.attributes.add(ir.AttrInt64("__ipu_number", index))
+                    node.attributes.add(ir.AttrInt64("__pipeline_stage", index))
+                if node.op_type in _PRODUCTS:
+                    if options.partials != Options.partials:
+                        node.attributes.add(ir.AttrString("__partials_type", options.partials))
+                    if (
+                        share := options.available_memory_proportion
+                    ) != Options.available_memory_proportion:
+                        node.attributes.add(ir.AttrFloat32("__available_memory", share))
+        if order != list(self._graph):
+            self._graph.extend(order)  # a node that is already in the graph moves
+
+    @collection_paused()
+    def report(self, constants: Constants | None = None) -> Report:
+        model = CostModel(self._machine, constants) if constants else self._model
+        options, target, graph = self.options, model.target, self._graph
+        estimates = [stage.estimate(model) for stage in self.stages]
+        cycles = [
+            e.cycles + handover for e, handover in zip(estimates, self._handovers, strict=True)
+        ]
+        micro_batches = options.batches_per_step * (self._load.accumulation if self._load else 1)
+        count = self._in_flight
+        busy = (count + self._depth - 1) * max(cycles) if self._depth > 1 else count * sum(cycles)
+        device_s = (busy / target.hertz + self._update_seconds(model)) * micro_batches / count
+        device_s *= model.constants.training if self._load else 1
+        streamed = sum(map(nbytes, (*graph.inputs, *graph.outputs))) * micro_batches
+        rows = next((dims(value)[0] for value in graph.inputs if dims(value)), 1)
+        return Report(
+            target=target.name,
+            tile_bytes=target.tile_bytes,
+            replicas=options.replicas,
+            pipelined=self._depth > 1,
+            is_training=self._load is not None,
+            samples_per_step=rows * micro_batches * options.replicas,
+            cycles=round(sum(cycles)),
+            device_s=device_s,
+            host_s=model.constants.call_seconds + streamed / target.host_bytes_per_second,
+            ipus=tuple(map(_ipu, self.stages, estimates, cycles)),
+            layers=tuple(_layers(self.stages, estimates)),
+            largest_tensors=_largest(self.stages),
+            errors=measured_errors(),
+        )
+
+    def _update_seconds(self, model: CostModel) -> float:
+        """Of the optimizer, and of summing gradients around a ring of replicas."""
+        load, target, replicas = self._load, model.target, self.options.replicas
+        if load is None:
+            return 0.0
+        size = max(stage.trainable_bytes for stage in self.stages)
+        passes = 3 * (load.state_tensors + (load.accumulation > 1))
+        cycles = model.of(Map("Update", size // 4, size * passes, 1)).cycles if size * passes else 0
+        ring = 2 * (replicas - 1) * (size / replicas / target.link_bytes_per_second)
+        hops = 2 * (replicas - 1) * 2 * model.constants.phase
+        off_chip = 0 if load.state_on_chip else 2 * size * load.state_tensors / replicas
+        return (cycles + hops) / target.hertz + ring + off_chip / target.host_bytes_per_second
+
+
+def _ipu(stage: Stage, estimate: Estimate, cycles: float) -> IpuEstimate:
+    return IpuEstimate(
+        cycles=round(cycles),
+        weight_bytes=stage.weight_bytes,
+        optimizer_bytes=stage.optimizer_bytes,
+        stash_bytes=round(stage.stash_bytes),
+        code_bytes=round(estimate.code_bytes),
+        activation_bytes=round(stage.arena_bytes),
+        temporary_bytes=round(estimate.temporary_bytes),
+        memory_bytes=round(estimate.total_bytes),
+        peak_tile_bytes=math.ceil(estimate.tile_bytes.max(initial=0)),
+        tile_bytes_with_gaps=math.ceil(estimate.tile_bytes.max(initial=estimate.interleaved_end)),
+    )
+
+
+def _layers(stages: Sequence[Stage], estimates: Sequence[Estimate]) -> list[LayerEstimate]:
+    """Neighbouring steps of one source layer make one row."""
+    rows: list[LayerEstimate] = []
+    for ipu, (stage, estimate) in enumerate(zip(stages, estimates, strict=True)):
+        for step, cost, tile in zip(
+            stage.steps, estimate.costs, estimate.tile_bytes.tolist(), strict=True
+        ):
+            if not step.kernels:
+                continue
+            key = (*origins(step.node)[0], "backward" if step.is_backward else "forward", ipu)
+            weights = 0 if step.is_backward else sum(b.size for b in step.reads if b.is_weight)
+            sums = (round(cost.compute), round(cost.exchange), round(cost.sync), weights)
+            if rows and rows[-1][:4] == key:
+                before = rows.pop()
+                sums = tuple(a + b for a, b in zip(sums, before[4:8], strict=True))  # type: ignore[assignment]
+                tile = max(tile, before.tile_bytes)
+            rows.append(LayerEstimate(*key, *sums, math.ceil(tile)))
+    return rows
+
+
+def _largest(stages: Sequence[Stage]) -> tuple[TensorEstimate, ...]:
+    tensors = [
+        (buffer, ipu)
+        for ipu, stage in enumerate(stages)
+        for buffer in (*stage.weights, *(span.buffers[0] for span in stage.lifetimes))
+    ]
+    tensors.sort(key=lambda pair: -pair[0].size)
+    return tuple(
+        TensorEstimate(b.name, "weight" if b.is_weight else "activation", b.size, ipu)
+        for b, ipu in tensors[:_LARGEST_SHOWN]
+    )

@@ -1,0 +1,130 @@
+"""Decide which steps go on which IPU."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+from collections.abc import Sequence
+
+from ipu_bridge.dialect.values import origins, source_names
+from ipu_bridge.errors import OptionError
+from ipu_bridge.options import MAX_IPUS
+from ipu_bridge.planner.costs import CostModel
+from ipu_bridge.planner.liveness import lifetimes, live_bytes
+from ipu_bridge.planner.partition import Chain, balanced_cuts, fewest_stages, tightest_reach
+from ipu_bridge.planner.stages import Stage, TrainingLoad, code_bytes, relaid_bytes
+from ipu_bridge.planner.steps import Step, Steps
+
+_RETRIES = 4  # with less capacity, when stages come out larger than their steps added up to
+
+
+class Sharding:
+    """A cut is the position, among the forward steps, of the first step of a stage."""
+
+    def __init__(self, steps: Steps, model: CostModel, load: TrainingLoad | None) -> None:
+        self._steps, self._model, self._load = steps, model, load
+        forward = steps.forward
+        spans = lifetimes(forward, steps.outputs)
+        self._live = live_bytes(spans, len(forward))
+        ending = [0] * (len(forward) + 1)
+        for span in spans:
+            ending[span.last] += span.size
+        target = model.target
+        cycles_per_byte = target.hertz / target.link_bytes_per_second * (2 if load else 1)
+        self.handover_cycles = [
+            int((live - ends) * cycles_per_byte + 2 * model.constants.phase)
+            for live, ends in zip(self._live, ending, strict=False)
+        ]
+
+    def stages(self, cuts: Sequence[int], pipelined: bool = True) -> list[Stage]:
+        forward, edges = self._steps.forward, [0, *cuts, len(self._steps.forward)]
+        groups = [forward[start:end] for start, end in itertools.pairwise(edges)]
+        home = {step.node: index for index, group in enumerate(groups) for step in group}
+        for step in self._steps.backward:
+            groups[home[step.node]].append(step)
+        writer = {b: i for i, group in enumerate(groups) for step in group for b in step.writes}
+        leaving = [
+            {b for b in self._steps.outputs if writer.get(b, 0) == i} for i in range(len(groups))
+        ]
+        for index, group in enumerate(groups):
+            for buffer in (
+                b for step in group for b in step.reads if writer.get(b, index) != index
+            ):
+                leaving[writer[buffer]].add(buffer)
+        stashes = (2 * after * pipelined + 1 for after in reversed(range(len(groups))))
+        return [
+            Stage(g, out, self._load, n) for g, out, n in zip(groups, leaving, stashes, strict=True)
+        ]
+
+    def choose(self, num_ipus: int | str, pipelined: bool) -> tuple[list[int], list[Stage]]:
+        """For "auto", the fewest IPUs that fit."""
+        steps = len(self._steps.forward)
+        if num_ipus in (1, "auto") or steps < 2:
+            whole = self.stages([])
+            if num_ipus == 1 or steps < 2 or self._fullest(whole) <= 1:
+                return [], whole
+        chain, capacity, attempts = self._chain(), self._model.target.memory_bytes, []
+        # A step too large for any IPU should not hide how many the rest need.
+        floor = max(chain.need(index, index + 1) for index in range(steps))
+        for _ in range(_RETRIES):
+            needed = fewest_stages(chain.reach(max(capacity, floor))) or 1
+            count = min(needed if isinstance(num_ipus, str) else num_ipus, MAX_IPUS, steps)
+            cuts = balanced_cuts(chain, tightest_reach(chain, count, max(capacity, floor)), count)
+            stages = self.stages(cuts, pipelined)
+            attempts.append((fullest := self._fullest(stages), cuts, stages))
+            if fullest <= 1 or capacity <= floor or needed > count:
+                break
+            edges = itertools.pairwise([0, *cuts, steps])
+            capacity = int(max(itertools.starmap(chain.need, edges)) / max(fullest, 1.03))
+        return min(attempts, key=lambda attempt: attempt[0])[1:]
+
+    def cuts_before(self, names: Sequence[str]) -> list[int]:
+        """Each name is a layer of the source, or a tensor that one writes."""
+        first: dict[str, int] = {}
+        for index, step in enumerate(self._steps.forward):
+            for origin in origins(step.node):
+                first.setdefault(origin.name, index)
+        for step in self._steps.forward:
+            for name in (name for value in step.node.outputs for name in source_names(value)):
+                first.setdefault(name, first[origins(step.node)[0].name])
+        for name in names:
+            if name not in first:
+                near = difflib.get_close_matches(name, list(first), n=3)
+                hint = f" The closest: {', '.join(map(repr, near))}." if near else ""
+                raise OptionError(f"split_at: no layer {name!r} runs on the device.{hint}")
+        cuts = sorted({first[name] for name in names} - {0})
+        if len(cuts) != len(names):
+            raise OptionError(f"split_at={list(names)} would leave an IPU without layers.")
+        return cuts
+
+    def _fullest(self, stages: Sequence[Stage]) -> float:
+        peaks = (stage.estimate(self._model).tile_bytes.max(initial=0) for stage in stages)
+        return float(max(peaks) / self._model.target.tile_bytes)
+
+    def _chain(self) -> Chain:
+        """A forward step stands for its backward steps too."""
+        model, load, tiles = self._model, self._load, self._model.target.tiles
+        together: dict[object, list[Step]] = {step.node: [step] for step in self._steps.forward}
+        for step in self._steps.backward:
+            together[step.node].append(step)
+        cycles, resident, transient, scale = [], [], [], 1 + model.constants.imbalance
+        for (first, *rest), live in zip(together.values(), self._live, strict=True):
+            cost = model.of_all(kernel for step in (first, *rest) for kernel in step.kernels)
+            held = {key: size * tiles for s in (first, *rest) for key, size in code_bytes(s, model)}
+            for buffer in (b for step in (first, *rest) for b in step.reads):
+                if buffer.is_weight:
+                    held[buffer] = buffer.size + (load.extra_bytes(buffer) if load else 0)
+                elif (
+                    load and not load.recompute and rest and buffer in (*first.reads, *first.writes)
+                ):
+                    held[buffer] = buffer.size
+            cycles.append(int(cost.cycles))
+            resident.append([(key, int(size * scale)) for key, size in held.items()])
+            transient.append(
+                int(
+                    live * scale
+                    + relaid_bytes(first) * model.constants.relayout
+                    + cost.temporary_bytes * tiles * (1 + model.constants.temporary_imbalance)
+                )
+            )
+        return Chain(cycles, self.handover_cycles, resident, transient)

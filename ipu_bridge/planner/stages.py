@@ -1,0 +1,152 @@
+"""The memory and cycles of the steps that share one IPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ipu_bridge.dialect.values import Array
+from ipu_bridge.planner.costs import Cost, CostModel
+from ipu_bridge.planner.kernels import Map, Product
+from ipu_bridge.planner.liveness import allocate, lifetimes, live_bytes
+from ipu_bridge.planner.steps import Buffer, Step
+
+_INTERLEAVED_SHARE = 0.25  # of a product's temporaries: one operand
+
+
+@dataclass(frozen=True)
+class TrainingLoad:
+    """What the optimizer and the schedule add to a training graph."""
+
+    state_tensors: int = 0  # for each weight, in float32
+    accumulation: int = 1
+    recompute: bool = False
+    state_on_chip: bool = True
+
+    def extra_bytes(self, weight: Buffer) -> int:
+        """State has the weight's own size: master weights are float32, and PopART matches others."""
+        copies = self.state_tensors * self.state_on_chip + (self.accumulation > 1)
+        return weight.size * copies * weight.is_trainable
+
+
+def code_bytes(step: Step, model: CostModel) -> Iterator[tuple[Hashable, float]]:
+    """Per tile, by what shares it: equal kernels are outlined, and each kind has its vertex code."""
+    c, all_tiles = model.constants, model.target.tiles
+    for kernel in dict.fromkeys(step.kernels):
+        share, kind = model.of(kernel).tiles / all_tiles, type(kernel)
+        exchanges = 0.25 if isinstance(kernel, Map) else 1
+        yield (kind, kernel), c.code_per_kernel * share * exchanges
+        yield (step, kind, kernel), c.code_per_call * exchanges  # idle tiles join in too
+        if isinstance(kernel, Product):
+            variant = (
+                kernel.itemsize,
+                kernel.window > 1,
+                kernel.is_weight_gradient,
+                kernel.rearranged > 0,
+            )
+            yield (variant, round(share, 1)), c.code_per_product_kind * share
+        else:
+            name = kernel.name if isinstance(kernel, Map) else kind
+            yield (name, round(share, 1)), c.code_per_kind * share
+
+
+def relaid_bytes(step: Step) -> int:
+    """A product wants layouts of its own, which its neighbours seldom share."""
+    if step.kernels and isinstance(step.kernels[0], Product):
+        return sum(b.size for b in (*step.reads, *step.writes) if not b.is_weight)
+    return 0
+
+
+class Estimate(NamedTuple):
+    costs: list[Cost]  # by step
+    tile_bytes: Array  # on the fullest tile, by step
+    code_bytes: float
+    temporary_bytes: float
+    total_bytes: float
+    cycles: float  # of one micro-batch
+    interleaved_end: float  # the address up to which products need interleaved memory
+
+
+class Stage:
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        outputs: Collection[Buffer],
+        load: TrainingLoad | None = None,
+        stashes: int = 1,
+    ) -> None:
+        """`stashes` is how many micro-batches wait here for their backward pass."""
+        self.steps, self._recomputes = steps, bool(load and load.recompute)
+        self.weights = list(dict.fromkeys(b for step in steps for b in step.reads if b.is_weight))
+        self.weight_bytes = sum(buffer.size for buffer in self.weights)
+        self.optimizer_bytes = sum(map(load.extra_bytes, self.weights)) if load else 0
+        self.lifetimes = lifetimes(steps, outputs)
+        self.live = live_bytes(self.lifetimes, len(steps))
+        self.stash_bytes = 0.0
+        if load is None:
+            offsets = allocate(self.lifetimes)
+            self.offsets = {b.name: at for span, at in offsets.items() for b in span.buffers}
+            self.arena_bytes = float(
+                max((at + span.size for span, at in offsets.items()), default=0)
+            )
+        else:
+            self._hold_for_backward(stashes)
+            self.offsets, self.arena_bytes = {}, float(self.live.max(initial=0))
+
+    def _hold_for_backward(self, stashes: int) -> None:
+        turn = sum(not step.is_backward for step in self.steps)
+        kept = [span for span in self.lifetimes if span.first < turn <= span.last < len(self.steps)]
+        held = live_bytes(kept, len(self.steps))
+        total = float(held.max(initial=0))
+        if not (self._recomputes and total):
+            self.stash_bytes = total * (stashes - 1)
+            return
+        # Only checkpoints are kept, and one segment between two of them is recomputed at a time.
+        crossing = live_bytes(lifetimes(self.steps[:turn], ()), turn)
+        windows = np.minimum(held[:turn] / total, 1 - 1e-9)
+
+        def checkpoints(segments: int) -> float:
+            nearest = np.round(windows * segments)
+            places = (crossing[nearest == cut] for cut in range(1, segments))
+            return float(crossing[0] + sum(place.min(initial=total / segments) for place in places))
+
+        best = min(
+            (1, 2, 3, 4, 6, 8, 12, 16, 24), key=lambda n: stashes * checkpoints(n) + total / n
+        )
+        self.stash_bytes = stashes * checkpoints(best)
+        self.live = self.live - held * (1 - 1 / best)
+
+    @functools.cached_property
+    def trainable_bytes(self) -> int:
+        return sum(buffer.size for buffer in self.weights if buffer.is_trainable)
+
+    def estimate(self, model: CostModel) -> Estimate:
+        tiles, imbalance = model.target.tiles, 1 + model.constants.imbalance
+        costs = [model.of_all(step.kernels) for step in self.steps]
+        code = tiles * sum(dict(item for s in self.steps for item in code_bytes(s, model)).values())
+        always = self.weight_bytes + self.optimizer_bytes + self.stash_bytes + code
+        on_tile, in_use = np.reshape([cost[3:] for cost in costs], (-1, 2)).T
+        relaid = np.array([relaid_bytes(step) for step in self.steps]) * model.constants.relayout
+        # Temporaries use the gaps that the arena has while their step runs.
+        moving = np.maximum(
+            (self.live * imbalance + relaid) / tiles
+            + on_tile * (1 + model.constants.temporary_imbalance),
+            self.arena_bytes / tiles,
+        )
+        peak = max(self.arena_bytes, (self.live + on_tile * in_use).max(initial=0))
+        repeats = [1 + (self._recomputes and not step.is_backward) for step in self.steps]
+        products = (k for step in self.steps for k in step.kernels if isinstance(k, Product))
+        interleaved = [model.of(kernel).temporary_bytes * _INTERLEAVED_SHARE for kernel in products]
+        return Estimate(
+            costs,
+            always * imbalance / tiles + moving,
+            code,
+            peak - self.arena_bytes,
+            always + peak,
+            sum(cost.cycles * count for cost, count in zip(costs, repeats, strict=True)),
+            model.target.code_region_bytes + max(interleaved) if interleaved else 0,
+        )

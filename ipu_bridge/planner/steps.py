@@ -1,0 +1,124 @@
+"""A graph as steps that read and write buffers. A view shares the buffer of what it views."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ipu_bridge.autodiff.backward import Backward, Part
+from ipu_bridge.dialect.operators import ELEMENTWISE, OPERATORS, STATIC_FLOATS, STATIC_INTS
+from ipu_bridge.dialect.values import is_trainable, operands
+from ipu_bridge.planner.kernels import Kernel, Map, backward_kernels, forward_kernels, nbytes, size
+
+_IN_PLACE = ELEMENTWISE | {"Softmax", "LogSoftmax"}
+_GATES = {"LSTM": 6, "GRU": 4}  # tensors the size of Y that PopLibs saves for the gradient
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    name: str
+    size: int
+    is_weight: bool = False
+    is_trainable: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    node: ir.Node  # for a backward step, the forward node that it belongs to
+    kernels: Sequence[Kernel]
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+    overwritable: Sequence[Buffer] = ()  # those whose place the first result may take
+    is_backward: bool = False
+
+
+class Steps:
+    def __init__(self, graph: ir.Graph, backward: Backward | None = None) -> None:
+        self._buffers: dict[ir.Value, Buffer] = {}
+        self.inputs = [self._buffer(value) for value in graph.inputs]
+        self.forward = [self._step(node, node, forward_kernels(node)) for node in graph]
+        self.outputs = [self._buffer(value) for value in graph.outputs]
+        self.backward: list[Step] = []
+        if backward is not None:
+            self._add_backward(backward)
+
+    def _buffer(self, value: ir.Value) -> Buffer:
+        if value not in self._buffers:
+            is_weight = value.const_value is not None
+            self._buffers[value] = Buffer(
+                value.name or "gradient",
+                nbytes(value),
+                is_weight,
+                is_trainable(value) and "statistic" not in value.meta,
+            )
+        return self._buffers[value]
+
+    def _read(self, values: Iterable[ir.Value]) -> list[Buffer]:
+        return list(dict.fromkeys(map(self._buffer, values)))
+
+    def _step(self, node: ir.Node, owner: ir.Node, kernels: Sequence[Kernel]) -> Step:
+        role = OPERATORS[node.op_type].role
+        data = [
+            v
+            for i, v in enumerate(node.inputs)
+            if v and role(i) not in (STATIC_INTS, STATIC_FLOATS)
+        ]
+        reads, is_backward = self._read(data), node is not owner
+        if not kernels:
+            self._buffers.update(dict.fromkeys(node.outputs, reads[0]))
+            return Step(owner, (), reads, (), (), is_backward)
+        writes = self._read(node.outputs)
+        in_place = data if node.op_type in _IN_PLACE else []
+        whole = [b for v in in_place if (b := self._buffer(v)).size == nbytes(v) == writes[0].size]
+        return Step(owner, kernels, reads, writes, whole, is_backward)
+
+    def _add_backward(self, backward: Backward) -> None:
+        targets: dict[ir.Value, list[ir.Value]] = {}
+        for value, gradient in backward.gradients.items():
+            targets.setdefault(gradient, []).append(value)
+        by_node = {step.node: step for step in self.forward}
+        for part in backward.parts:
+            if part.fused:
+                self.backward.append(self._fused(part, by_node[part.forward], targets))
+            else:
+                self.backward += [
+                    self._step(n, part.forward, forward_kernels(n)) for n in part.nodes
+                ]
+            for gradient in (value for node in part.nodes for value in node.outputs):
+                for value in targets.get(gradient, ()):
+                    if is_trainable(value):  # added to its weight or accumulator at once
+                        reads = self._read([gradient, value])
+                        kernels = [Map("Accumulate", size(value), 3 * nbytes(value))] * (
+                            reads[0].size > 0
+                        )
+                        self.backward.append(Step(part.forward, kernels, reads, (), (), True))
+                    else:
+                        self.outputs.append(self._buffer(gradient))
+
+    def _fused(self, part: Part, forward: Step, final: dict[ir.Value, list[ir.Value]]) -> Step:
+        inside = set(part.nodes)
+        outer = (v for node in part.nodes for v in operands(node) if v.producer() not in inside)
+        reads = self._read(v for v in outer if v.const_value is None or v.is_initializer())
+        results = [
+            value
+            for node in part.nodes
+            for value in node.outputs
+            if value in final or not inside.issuperset(value.consumers())
+        ]
+        if gates := _GATES.get(part.forward.op_type):
+            saved = Buffer(f"{forward.writes[0].name} (gates)", gates * forward.writes[0].size)
+            forward.writes, reads = [*forward.writes, saved], [*reads, saved]
+        kernels, writes = backward_kernels(part.forward, part.operands), self._read(results)
+        if part.forward.op_type == "Gather" and any(map(is_trainable, final.get(results[0], ()))):
+            writes[0].size = 0  # PopART adds the rows straight into the table
+        in_place = reads if part.forward.op_type in _IN_PLACE and writes else []
+        return Step(
+            part.forward,
+            kernels,
+            reads,
+            writes,
+            [b for b in in_place if b.size == writes[0].size],
+            True,
+        )

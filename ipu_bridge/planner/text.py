@@ -1,0 +1,138 @@
+"""A report in words and tables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ipu_bridge.planner.report import IpuEstimate, Report
+
+MEMORY_PARTS = {
+    "Weights": "weight_bytes",
+    "Optimizer": "optimizer_bytes",
+    "Stashes": "stash_bytes",
+    "Code": "code_bytes",
+    "Activations": "activation_bytes",
+    "Temporaries": "temporary_bytes",
+}
+_SLOWEST_SHOWN = 10
+
+
+def in_bytes(size: float) -> str:
+    unit, power = next(
+        u for u in (("GB", 9), ("MB", 6), ("kB", 3), ("B", 0)) if size >= 10 ** u[1] or not u[1]
+    )
+    return f"{size / 10**power:.3g} {unit}".replace("1e+03", "1000")
+
+
+def verdict(report: Report) -> str:
+    ipus = f"{report.num_ipus} {report.target} IPU{'s' * (report.num_ipus > 1)}"
+    ipus += f" in each of {report.replicas} replicas" * (report.replicas > 1)
+    return f"Estimated {'to fit' if report.fits else 'not to fit'} on {ipus}"
+
+
+def figures(report: Report) -> dict[str, str]:
+    share = report.peak_tile_bytes / report.tile_bytes
+    return {
+        "Memory": in_bytes(report.memory_bytes),
+        "Fullest tile": f"{in_bytes(report.peak_tile_bytes)} ({share:.0%})",
+        "Cycles per micro-batch": f"{report.cycles:,}",
+        f"Step of {report.samples_per_step:,}": f"{report.latency_s * 1e3:,.3f} ms",
+        "Host transfer, within that": f"{report.host_s * 1e3:,.3f} ms",
+        "Samples per second": f"{report.throughput:,.0f}",
+    }
+
+
+def accuracy(report: Report) -> str:
+    e = report.errors
+    whole = (
+        f"training throughput {e['training_median']:.0%}"
+        if report.is_training
+        else f"throughput {e['throughput_median']:.0%}"
+    )
+    return (
+        "All figures are estimates; nothing was compiled by Poplar. Median errors against published "
+        f"measurements: operator cycles {e['cycles_median']:.0%}, operator memory "
+        f"{e['memory_median']:.0%}, {whole}; verdicts on fit were {e['verdicts']:.0%} right."
+    )
+
+
+def advice(report: Report) -> list[str]:
+    """What would help, judged from what fills the fullest IPU."""
+    ipu = max(report.ipus, key=lambda ipu: ipu.peak_tile_bytes)
+    ways = [
+        (ipu.weight_bytes + ipu.optimizer_bytes + ipu.code_bytes, "more IPUs (num_ipus)"),
+        (ipu.activation_bytes + ipu.stash_bytes, "a smaller batch"),
+        (ipu.temporary_bytes, "a lower available_memory_proportion"),
+        (ipu.memory_bytes / 3, 'precision="fp16", if it is not in use'),
+        (ipu.activation_bytes * report.is_training, "recompute=True, if it is not in use"),
+    ]
+    return [way for size, way in sorted(ways, reverse=True) if size > ipu.memory_bytes / 10]
+
+
+def warning(report: Report) -> str:
+    tensors = ", ".join(
+        f"{t.name!r} ({t.kind}, {in_bytes(t.size)})" for t in report.largest_tensors
+    )
+    return (
+        f"{verdict(report)}: a tile would need {in_bytes(report.peak_tile_bytes)} of "
+        f"{in_bytes(report.tile_bytes)}. The largest tensors are {tensors}. "
+        f"What would help: {'; '.join(advice(report))}."
+    )
+
+
+def memory_parts(report: Report) -> dict[str, str]:
+    return {
+        title: key
+        for title, key in MEMORY_PARTS.items()
+        if any(getattr(ipu, key) for ipu in report.ipus)
+    }
+
+
+def summary(report: Report) -> str:
+    parts = memory_parts(report)
+
+    def ipu_row(index: int, ipu: IpuEstimate) -> list[str]:
+        sizes = (in_bytes(getattr(ipu, key)) for key in parts.values())
+        return [
+            str(index),
+            *sizes,
+            f"{ipu.peak_tile_bytes / report.tile_bytes:.0%}",
+            f"{ipu.cycles:,}",
+        ]
+
+    slowest = sorted(report.layers, key=lambda layer: -layer.cycles)[:_SLOWEST_SHOWN]
+    layers = [
+        [
+            _printable(x.name) + " (backward)" * (x.phase == "backward"),
+            _printable(x.op_type),
+            str(x.ipu),
+            *(f"{n:,}" for n in x[4:7]),
+        ]
+        for x in slowest
+    ]
+    sections = [
+        f"{verdict(report)}{', pipelined' * report.pipelined}." if report.fits else warning(report),
+        _table([list(item) for item in figures(report).items()]),
+        _table(
+            [
+                ["IPU", *parts, "Fullest tile", "Cycles"],
+                *map(ipu_row, range(report.num_ipus), report.ipus),
+            ]
+        ),
+        _table([["Slowest layers", "Type", "IPU", "Compute", "Exchange", "Sync"], *layers]),
+        accuracy(report),
+    ]
+    return "\n\n".join(sections)
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows
+    )

@@ -1,0 +1,1 @@
+"""Training: on the simulator, on IPUs, and across processes."""
