@@ -66,7 +66,8 @@ def _every_value(full: Executable) -> Executable:
         Layer(*origins(node)[0], "", "float32", value.name or "")
         for node in full.model.graph
         for value in node.outputs
-        if value.name not in named and value.dtype == ir.DataType.FLOAT
+        # A norm's unread statistics are never computed.
+        if value.uses() and value.name not in named and value.dtype == ir.DataType.FLOAT
     ]
     masks = {layer.name for layer in full.layers if layer.is_mask}
     inner = [layer._replace(is_mask=layer.name in masks) for layer in inner]

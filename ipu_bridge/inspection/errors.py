@@ -8,7 +8,7 @@ from ipu_bridge.dialect.values import HALF_MAX, Array
 
 
 def relative_error(got: Array, expected: Array, is_mask: bool = False) -> float:
-    """The largest difference over the largest expected value; for integers, the share that differs."""
+    """The largest difference over the largest value; for integers, the share that differs."""
     if got.shape != expected.shape:
         return float("inf")
     if expected.dtype.kind in "biu":

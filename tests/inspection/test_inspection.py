@@ -27,7 +27,8 @@ def planted(fault):
 
 
 OVERFLOW = planted("""[gain] a = Mul(t9, big)
-    [blow_up] e = Exp(a) [shifted] s = Add(e, big) [back] l = Log(s) [shrink] faulty = Div(l, big)""")
+    [blow_up] e = Exp(a) [shifted] s = Add(e, big)
+    [back] l = Log(s) [shrink] faulty = Div(l, big)""")
 CANCELLATION = planted("""[lift] a = Add(t9, offset)
     [absolute] b = Abs(a) [drop] faulty = Sub(b, offset)""")
 
@@ -71,7 +72,8 @@ def test_check_names_the_first_layer_at_fault(model, layer, status, tmp_path, ca
 def test_a_clamped_attention_mask_is_no_fault(tmp_path, capsys):
     model = parse(
         """g (float[4, 8] x) => (y) {
-        hidden = Less(x, zero) mask = Where(hidden, lowest, zero) s = Add(x, mask) y = Softmax(s) }""",
+        hidden = Less(x, zero) mask = Where(hidden, lowest, zero)
+        s = Add(x, mask) y = Softmax(s) }""",
         zero=0.0,
         lowest=-3.4e38,
     )
@@ -98,3 +100,34 @@ def test_auto_keeps_nothing_it_need_not_and_meets_any_tolerance():
 def test_auto_needs_a_sample():
     with pytest.raises(ipu_bridge.OptionError, match="example_inputs"):
         ipu_bridge.compile(OVERFLOW, precision="auto")
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "weights"),
+    [
+        (
+            (1, 4, 6, 6),
+            "[big] a = Conv(x, w) r = Relu(a) y = InstanceNormalization(r, v, v)",
+            {"w": normal(4, 4, 3, 3) * 1e4, "v": normal(4)},
+        ),
+        (
+            (4, 64),
+            "[big] a = Gemm(x, w) r = Relu(a) y = LayerNormalization(r, v)",
+            {"w": normal(64, 64) * 1e4, "v": normal(64)},
+        ),
+        (
+            (1, 8, 64),
+            """q = MatMul(x, w) k = Transpose<perm = [0, 2, 1]>(q) [big] a = MatMul(q, k)
+            s = Mul(a, v) p = Softmax(s) y = MatMul(p, x)""",
+            {"w": normal(64, 64) * 10, "v": [1e-4]},
+        ),
+    ],
+    ids=["conv", "gemm", "attention"],
+)
+def test_an_overflowing_product_is_named_and_repaired(shape, body, weights, tmp_path, capsys):
+    x = normal(*shape, seed=1)
+    model = parse(f"g (float{list(shape)} x) => (y) {{ {body} }}", **weights)
+    first = json.loads(checked(model, tmp_path, capsys, "--json", x=x)[1])["first"]
+    assert (first["layer"], first["status"]) == ("big", "overflows")
+    compiled = ipu_bridge.compile(model, precision="auto", example_inputs=x)
+    assert_close(compiled(x), onnx_runtime(model, {"x": x})[0], 0.01)

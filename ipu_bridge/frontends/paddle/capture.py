@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +24,7 @@ from ipu_bridge.tensors import from_numpy_like, to_iarray
 
 # Of the largest value. Both runs use the same kernels; a dropped operation differs by far more.
 _TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-4}  # by bytes per element
+_TENSOR_TYPES = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
 
 
 def capture(layer: Any, example_inputs: Any, input_shapes: Any, ends: Sequence[str]) -> ir.Model:
@@ -35,18 +37,68 @@ def capture(layer: Any, example_inputs: Any, input_shapes: Any, ends: Sequence[s
         with _blamed(label, "its forward fails on the example inputs"), _state_kept(layer):
             args, kwargs = split_arguments(layer.forward, _tensors(probes))
             expected = _arrays(layer(*args, **kwargs))
+        if not expected:
+            cause, way_out = (
+                "its forward returns no tensor",
+                "Return tensors, or lists or dicts of them.",
+            )
+            raise CompileError([Problem(label, "layer", cause, way_out)])
         with _blamed(label, "paddle.jit.save cannot export it"), _state_kept(layer):
-            paddle.jit.save(layer, str(prefix), input_spec=_specs(layer, examples))
+            _save(layer, prefix, examples)
             captured = _arrays(paddle.jit.load(str(prefix))(*_tensors(probes).values()))
+            del captured[len(captured) - len(probes) :]
         if difference := _difference(captured, expected):
             cause = f"Paddle's export differs from the live layer: {difference}"
             way_out = (
-                "The export can drop in-place operations and arithmetic that is returned directly "
-                "from an input; assign each result to a new name. Randomness differs too."
+                "The export can drop in-place operations, and writes through a view or at a tensor "
+                "index of -1; assign each result to a new name. Randomness and state differ too."
             )
             raise CompileError([Problem(label, "layer", cause, way_out)])
         program = next(p for p in (Path(f"{prefix}.json"), Path(f"{prefix}.pdmodel")) if p.exists())
-        return reader.read(ModelFiles(program, Path(f"{prefix}.pdiparams")), ends)
+        files = ModelFiles(program, Path(f"{prefix}.pdiparams"))
+        return reader.read(files, ends, output_count=len(expected))
+
+
+def _save(layer: Any, prefix: Path, examples: Mapping[str, Array]) -> None:
+    specs = {n: paddle.static.InputSpec(a.shape, a.dtype.name, n) for n, a in examples.items()}
+    parameters = inspect.signature(layer.forward).parameters
+    args, kwargs = split_arguments(layer.forward, specs)
+    plain = [
+        p for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
+    if len(args) > len(plain) or kwargs.keys() - {p.name for p in plain}:
+        layer, args = _FromList(layer, len(args), list(kwargs)), [list(specs.values())]
+    else:  # Paddle takes them by position, so parameters that are skipped get their defaults
+        for parameter in plain[len(args) :]:
+            if kwargs:
+                args.append(kwargs.pop(parameter.name, parameter.default))
+    hook = layer.register_forward_post_hook(_ports)
+    try:
+        paddle.jit.save(layer, str(prefix), input_spec=args)
+    finally:
+        hook.remove()
+
+
+class _FromList(paddle.nn.Layer):  # type: ignore[misc]
+    """The export cannot fill `*args` or keyword-only parameters itself."""
+
+    def __init__(self, layer: Any, positional: int, keywords: list[str]) -> None:
+        super().__init__()
+        self.layer, self.positional, self.keywords = layer, positional, keywords
+        self.eval()
+
+    def forward(self, tensors: Any) -> Any:
+        named = {name: tensors[self.positional + i] for i, name in enumerate(self.keywords)}
+        return self.layer(*tensors[: self.positional], **named)
+
+
+def _ports(layer: Any, inputs: Any, results: Any) -> list[Any]:
+    """Copies of the results, then of the inputs.
+
+    The export drops a result that repeats another, and fails on an input that no result needs.
+    """
+    items = paddle.utils.flatten([results, inputs])
+    return [paddle.assign(item) for item in items if isinstance(item, _TENSOR_TYPES)]
 
 
 @contextlib.contextmanager
@@ -73,7 +125,8 @@ def _borrowed(layer: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def _state_kept(layer: Any) -> Iterator[None]:
     """A forward may count its calls in a buffer."""
-    buffers = [(buffer, buffer.clone()) for buffer in layer.buffers()]
+    # A recurrent layer's dropout state has no memory to copy.
+    buffers = [(b, b.clone()) for b in layer.buffers() if b._is_initialized()]
     tables = [(part._buffers, dict(part._buffers)) for part in layer.sublayers(include_self=True)]
     try:
         yield
@@ -93,6 +146,11 @@ def _blamed(label: str, cause: str) -> Iterator[None]:
         raise
     except Exception as error:  # the user's own code runs here
         way_out = "Check the inputs: input_shapes means float32, and example_inputs any dtype."
+        if re.search(r"kernel with key \(CPU.*float16\)", str(error)):
+            way_out = (
+                "Paddle cannot run it in half precision on a CPU, so the capture cannot be "
+                'checked. Compile layer.to(dtype="float32") with precision="fp16".'
+            )
         raise CompileError(
             [Problem(label, "layer", f"{cause} ({last_line(error)})", way_out)]
         ) from error
@@ -106,18 +164,9 @@ def _telling(example: Array) -> Array:
 
 
 def _tensors(arrays: Mapping[str, Array]) -> dict[str, Any]:
+    """In Paddle's own memory: its worker threads can deadlock when they release Python's."""
     to_paddle = from_numpy_like(paddle.zeros([]))
-    return {name: to_paddle(array.copy()) for name, array in arrays.items()}
-
-
-def _specs(layer: Any, examples: Mapping[str, Array]) -> list[Any]:
-    """Paddle takes them by position, so parameters that are skipped get their defaults."""
-    specs = {n: paddle.static.InputSpec(a.shape, a.dtype.name, n) for n, a in examples.items()}
-    args, kwargs = split_arguments(layer.forward, specs)
-    for name, parameter in list(inspect.signature(layer.forward).parameters.items())[len(args) :]:
-        if kwargs:
-            args.append(kwargs.pop(name, parameter.default))
-    return args
+    return {name: to_paddle(array.copy()).clone() for name, array in arrays.items()}
 
 
 def _arrays(results: Any) -> list[Array]:

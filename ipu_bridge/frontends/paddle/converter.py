@@ -7,6 +7,7 @@ import inspect
 import keyword
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
@@ -15,6 +16,7 @@ from ipu_bridge.dialect.names import UniqueNames
 from ipu_bridge.dialect.values import Array, new_constant
 from ipu_bridge.errors import CompileError, Problem, Refusal
 from ipu_bridge.frontends.paddle import rules  # noqa: F401 (it fills RULES)
+from ipu_bridge.frontends.paddle.cut import cut_before
 from ipu_bridge.frontends.paddle.emitter import OPSET, Emitter
 from ipu_bridge.frontends.paddle.program import (
     Block,
@@ -29,7 +31,6 @@ from ipu_bridge.frontends.paddle.registry import RULES
 from ipu_bridge.frontends.paddle.schedule import Schedule, names
 
 _IR_VERSION = 9
-_WAY_OUT = "Write that layer with other operators, or end the model before it with outputs=."
 
 # Attributes about placement, debugging and the choice of kernel. None changes a result.
 _BOOKKEEPING = frozenset(
@@ -75,14 +76,23 @@ _BOOKKEEPING = frozenset(
 def convert(program: Program, weights: Mapping[str, Array], ends: Sequence[str] = ()) -> ir.Model:
     """With `ends`, those variables are the outputs, and what follows them is not converted."""
     main = Block([], program.main.operations, list(ends) or program.main.results)
-    converter = _Converter(program, Schedule(main))
+    schedule = Schedule(main)
+    converter = _Converter(program, schedule)
     inputs = [converter.bind(name, ir.Value()) for name in program.main.arguments]
     for name, data in weights.items():
         weight = converter.bind(name, new_constant(data, name))
         weight.meta["parameter"] = "frozen" if name in program.frozen else "learnt"
     outputs = converter.inline(main)
     if converter.problems:
-        raise CompileError(converter.problems)
+        cut = cut_before(converter.failed, program, main, schedule)
+        advice = (
+            f"Compile with outputs={cut} and compute the rest on the host."
+            if cut
+            else "Compute it on the host, or write that layer with other operators."
+        )
+        raise CompileError(
+            [replace(p, way_out=f"{p.way_out} {advice}".lstrip()) for p in converter.problems]
+        )
     return _assembled(converter.nodes, inputs, outputs, list(ends) or program.output_names)
 
 
@@ -90,6 +100,7 @@ class _Converter(Emitter):
     def __init__(self, program: Program, schedule: Schedule) -> None:
         super().__init__()
         self.problems: list[Problem] = []
+        self.failed: list[Operation] = []  # with the branches and loops around them
         self._types = program.types
         self._values: ChainMap[str, Any] = ChainMap()
         self._schedule = schedule
@@ -122,7 +133,10 @@ class _Converter(Emitter):
             for name, value in zip(block.arguments, arguments, strict=True):
                 self.bind(name, value)
             for operation in self._schedule.needed(block):
+                known = len(self.problems)
                 self._convert(operation)
+                if len(self.problems) > known:
+                    self.failed.append(operation)
             return [self._operand(name) for name in block.results]
         finally:
             self.operation, self._values = outer, self._values.parents
@@ -133,10 +147,10 @@ class _Converter(Emitter):
             self._apply(operation)
             return
         except Refusal as refusal:
-            cause, way_out = refusal.cause, refusal.way_out or _WAY_OUT
+            cause, way_out = refusal.cause, refusal.way_out
         except Exception as error:
             # Rules assume a valid operator. An invalid one fails there in any number of ways.
-            cause, way_out = f"it is malformed ({type(error).__name__}: {error})", _WAY_OUT
+            cause, way_out = f"it is malformed ({type(error).__name__}: {error})", ""
             if self.problems:  # or it only stumbled over the stand-in for an earlier failure
                 cause = ""
         if cause:

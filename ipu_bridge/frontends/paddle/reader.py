@@ -18,13 +18,20 @@ from ipu_bridge.frontends.paddle.program import MAX_PROGRAM_BYTES, MalformedProg
 
 
 @collection_paused()
-def read(files: ModelFiles, ends: Sequence[str] = (), mapped: bool = False) -> ir.Model:
+def read(
+    files: ModelFiles,
+    ends: Sequence[str] = (),
+    mapped: bool = False,
+    output_count: int | None = None,
+) -> ir.Model:
     """Unless `mapped`, the weights are copied: saving over the file must not change the model."""
     path = files.program
     if checked_size(path, "the program") > MAX_PROGRAM_BYTES:
         raise FileError(f"{path} is larger than a program may be, {MAX_PROGRAM_BYTES >> 20} MiB.")
     try:
         program = (read_pir if path.suffix == ".json" else read_legacy)(path.read_bytes())
+        if output_count is not None:  # a capture saves more than the layer returns
+            del program.main.results[output_count:], program.output_names[output_count:]
         if not program.main.results:
             raise MalformedProgram("it has no outputs, so it was not saved for inference")
         if untyped := {*program.parameters, *program.main.arguments} - program.types.keys():

@@ -37,6 +37,11 @@ class Schedule:
     def needed(self, block: Block) -> list[Operation]:
         return self._plans[id(block)].operations
 
+    def reads(self, operation: Operation) -> list[str]:
+        """A needed operation's operands, and the outer variables that its blocks read."""
+        inner = (sorted(self._plans[id(body)].outer_reads) for body in operation.blocks)
+        return [*names(operation.inputs), *(name for found in inner for name in found)]
+
     def _plan(self, block: Block) -> _Plan:
         if id(block) in self._plans:
             return self._plans[id(block)]

@@ -1,5 +1,8 @@
 """Live layers, against their own eager results."""
 
+import ast
+import re
+
 import numpy as np
 import pytest
 
@@ -72,6 +75,78 @@ def test_shapes_are_needed_and_must_fit():
         ipu_bridge.compile(nn.Linear(3, 2), example_inputs=normal(2, 4))
 
 
+class Repeats(nn.Layer):
+    def forward(self, x):
+        y = x.abs()
+        return {"b": [y, x, None], "a": y, "c": x.exp()}
+
+
+class Ignores(nn.Layer):
+    def forward(self, x, unused, sizes, y):
+        return (x - y).reshape([sizes.shape[0], -1])
+
+
+class Variadic(nn.Layer):
+    def forward(self, *parts):
+        return paddle.concat(parts)
+
+
+@pytest.mark.parametrize(
+    ("make", "shapes"),
+    [
+        (Repeats, [(2, 3)]),
+        (Ignores, [(2, 3), (4,), (3,), (2, 3)]),
+        (Variadic, [(2, 3), (1, 3)]),
+        (lambda: nn.LSTMCell(3, 4), [(2, 3)]),
+        (lambda: nn.LSTM(3, 4), [(2, 5, 3)]),
+    ],
+    ids=["repeats", "ignores", "variadic", "cell", "lstm"],
+)
+def test_inputs_and_results_are_those_of_forward(make, shapes):
+    paddle.seed(0)
+    layer = make()
+    model = ipu_bridge.compile(layer, example_inputs=[normal(*shape) for shape in shapes])
+    assert not layer._forward_post_hooks
+    inputs = [paddle.to_tensor(normal(*shape, seed=i + 1)) for i, shape in enumerate(shapes)]
+    expected = [t for t in paddle.utils.flatten(layer(*inputs)) if t is not None]
+    for got, wanted in zip(paddle.utils.flatten(model(*inputs)), expected, strict=True):
+        assert_close(got.numpy(), wanted.numpy())
+
+
+class KeywordOnly(nn.Layer):
+    def forward(self, x, scale=2.0, *, shift):
+        return x * scale - shift
+
+
+def test_a_keyword_only_input():
+    inputs = {"shift": normal(3, seed=1), "x": normal(2, 3)}
+    model = ipu_bridge.compile(KeywordOnly(), example_inputs=inputs)
+    assert_close(model(**inputs), inputs["x"] * 2 - inputs["shift"])
+
+
+def test_a_half_precision_layer_is_told_the_way_out():
+    layer, x = nn.Linear(3, 2), normal(2, 3)
+    layer.to(dtype="float16")
+    with pytest.raises(ipu_bridge.CompileError, match=r'layer\.to\(dtype="float32"\)'):
+        ipu_bridge.compile(layer, example_inputs=x.astype(np.float16))
+    model = ipu_bridge.compile(layer.to(dtype="float32"), example_inputs=x, precision="fp16")
+    assert_close(model(x), x @ layer.weight.numpy(), 1e-2)
+
+
+class Decomposes(nn.Layer):
+    def forward(self, x):
+        return paddle.linalg.qr(x.abs())[1] + x.exp()
+
+
+def test_an_unknown_operator_gets_a_cut_that_compiles():
+    x = normal(3, 3)
+    with pytest.raises(ipu_bridge.CompileError, match="qr") as caught:
+        ipu_bridge.compile(Decomposes(), example_inputs=x)
+    cut = ast.literal_eval(re.search(r"outputs=(\[.*\])", str(caught.value))[1])
+    results = ipu_bridge.compile(Decomposes(), example_inputs=x, outputs=cut)(x)
+    assert_close(np.stack(results), np.stack([np.abs(x), np.exp(x)]))
+
+
 def architectures():
     names = paddle.vision.models.__all__
     return [name for name in names if name.islower()]
@@ -87,6 +162,9 @@ def test_vision_architecture(name):
         for part in layer.sublayers():  # real statistics keep the activations from vanishing
             if hasattr(part, "_momentum"):
                 part._momentum = 0.0
+                # With zero shifts a deep random network amplifies rounding so much that
+                # Paddle's own float32 result is 1e-4 from its float64 one.
+                part.bias.set_value(paddle.uniform(part.bias.shape, min=0.5, max=1.5))
         layer(x)
         layer.eval()
         expected = paddle.utils.flatten(layer(x[:1]))

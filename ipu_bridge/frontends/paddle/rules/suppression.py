@@ -48,25 +48,23 @@ def suppress(
     pixel_offset: bool = False,
 ) -> tuple[ir.Value, ...]:
     if g.operation.type != _CONVERTED:
-        raise _refusal(g, "this form")
+        raise _refusal("this form")
     boxes, scores = operands[:2]
     if rank(scores) != 3:
-        raise _refusal(g, "separate boxes for each class")
+        raise _refusal("separate boxes for each class")
     if g.known(g.size(boxes, 2)) not in ([4], None):
-        raise _refusal(g, "polygons")
+        raise _refusal("polygons")
     if nms_eta < 1 and nms_threshold > 0.5:
-        raise _refusal(g, "a threshold that adapts (nms_eta)")
+        raise _refusal("a threshold that adapts (nms_eta)")
     if not normalized:
-        raise _refusal(g, "overlaps in whole pixels (normalized=False)")
+        raise _refusal("overlaps in whole pixels (normalized=False)")
     limits = _Limits(score_threshold, nms_threshold, nms_top_k, keep_top_k, background_label)
     return _each_image(g, boxes, scores, limits)
 
 
-def _refusal(g: Emitter, what: str) -> Refusal:
-    cut = list(dict.fromkeys(name for name in g.operation.inputs if isinstance(name, str)))
+def _refusal(what: str) -> Refusal:
     return Refusal(
-        f"the shape of its result depends on the data, and ONNX's suppression lacks {what}",
-        f"Compile with outputs={cut} and compute the rest on the host.",
+        f"the shape of its result depends on the data, and ONNX's suppression lacks {what}"
     )
 
 
