@@ -5,10 +5,13 @@ from __future__ import annotations
 import argparse
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ipu_bridge.cli import flags
 from ipu_bridge.cli.progress import progress
-from ipu_bridge.errors import OptionError
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,9 +30,21 @@ def run(arguments: argparse.Namespace) -> None:
     with progress("Converting"):
         model = frontends.read(arguments.model, ends=arguments.outputs, mapped=True)
         if arguments.outputs:
-            found = [value.name for value in model.graph.outputs]
-            if unknown := [name for name in arguments.outputs if name not in found]:
-                raise OptionError(f"--outputs: a Paddle tensor {unknown[0]!r} was not found.")
+            _cut(model, arguments.outputs)
         export_onnx(model, arguments.output)
     written = str(arguments.output)
     print(json.dumps({"written": written}) if arguments.json else f"Wrote {written}.")
+
+
+def _cut(model: ir.Model, names: list[str]) -> None:
+    """The Paddle frontend has made the cut already, unless a name is an output's or unknown."""
+    if names == [value.name for value in model.graph.outputs]:
+        return
+    from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
+
+    from ipu_bridge.lowering.specialize import chosen_outputs
+
+    chosen = chosen_outputs(model.graph, names)
+    ShapeInferencePass(strict_mode=False)(model)  # an output needs a type
+    model.graph.outputs[:] = chosen
+    RemoveUnusedNodesPass()(model)

@@ -4,13 +4,17 @@ import ast
 import re
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
 import ipu_bridge
+from ipu_bridge.cli import main
 from ipu_bridge.frontends.paddle.converter import convert
 from ipu_bridge.frontends.paddle.legacy import read_legacy
 from ipu_bridge.frontends.paddle.messages import ProgramDesc
 from ipu_bridge.frontends.paddle.program import Block, Operation, Program, tensor_type
+from tests.support import assert_close, normal, onnx_runtime, parse
 
 
 def operation(text):
@@ -49,3 +53,16 @@ def test_an_unknown_legacy_operator_hides_none_before_it():
     with pytest.raises(ipu_bridge.CompileError) as caught:
         convert(read_legacy(description.SerializeToString()), {})
     assert len(caught.value.problems) == len(inner) > 1
+
+
+def test_convert_cuts_onnx_too(tmp_path, capsys):
+    source, target, x = str(tmp_path / "m.onnx"), str(tmp_path / "cut.onnx"), normal(3)
+    text = "g (float[N] x) => (float[N] y, float[N] z) { inner = Neg(x) y = Abs(inner) z = Exp(x) }"
+    onnx.save(parse(text), source)
+    for name, expected in [("inner", -x), ("z", np.exp(x))]:
+        assert main(["convert", source, "-o", target, "--outputs", name]) == 0
+        onnx.checker.check_model(target, full_check=True)
+        (got,) = onnx_runtime(onnx.load(target), {"x": x})
+        assert_close(got, expected)
+    assert main(["convert", source, "-o", target, "--outputs", "iner"]) == 2
+    assert "closest: 'inner'" in capsys.readouterr().err
