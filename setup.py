@@ -1,5 +1,7 @@
-"""Builds the extension module. The package's metadata is in pyproject.toml."""
+"""Builds the extension modules. The package's metadata is in pyproject.toml."""
 
+import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,6 +15,12 @@ def dlpack_include_dir() -> str:
     if spec is None or spec.origin is None:
         raise SystemExit("The build needs dlpack.h: pip install apache-tvm-ffi")
     return str(Path(spec.origin).parent / "include")
+
+
+def sdk_is_enabled() -> bool:
+    """The SDK's enable script puts its headers on CPATH, and its libraries on LIBRARY_PATH."""
+    folders = filter(None, os.environ.get("CPATH", "").split(os.pathsep))
+    return any(Path(folder, "popart", "session.hpp").exists() for folder in folders)
 
 
 def files(*patterns: str) -> list[str]:
@@ -29,5 +37,22 @@ native = Pybind11Extension(
     extra_compile_args=["-O3", "-fno-trapping-math", "-Wall", "-Wextra"],
 )
 
+driver = Pybind11Extension(
+    "ipu_bridge._popart",
+    sources=files("csrc/driver/*.cpp"),
+    depends=files("csrc/*.hpp", "csrc/driver/*.hpp"),
+    include_dirs=["csrc", dlpack_include_dir()],
+    libraries=["popart", "popdist"],
+    # libpopart is built with these. Without the second, its `optional` would be another type.
+    define_macros=[
+        ("ONNX_NAMESPACE", "onnx"),
+        ("optional_CONFIG_SELECT_OPTIONAL", "optional_OPTIONAL_NONSTD"),
+    ],
+    cxx_std=17,
+    extra_compile_args=["-Wall"],
+)
+
+if not sdk_is_enabled():
+    print("The Poplar SDK is not enabled, so the PopART driver is not built.", file=sys.stderr)
 with ParallelCompile("MAX_JOBS"):
-    setup(ext_modules=[native])
+    setup(ext_modules=[native, driver] if sdk_is_enabled() else [native])

@@ -1,4 +1,4 @@
-"""Graphs of well-known architectures, from their sizes. The weights are zeros that are never read."""
+"""Graphs of well-known architectures, from their sizes. The weights are never read."""
 
 from __future__ import annotations
 

@@ -23,9 +23,10 @@ from ipu_bridge.planner.constants import FITTED_PATH, Constants
 from ipu_bridge.planner.targets import TARGETS
 
 START = np.array(Constants())
-ROUNDS = 3
-OUTLIER = 0.05  # errors beyond this count linearly
-PRIOR = 0.05  # holds a constant that a fold has no data for
+ROUNDS = 5
+DAMPING = 0.3  # a full step overshoots, since the chosen splits change on the way
+OUTLIER = 0.02  # errors beyond this count linearly
+PRIOR = 0.08  # holds a constant that a fold has no data for
 RARITY = 4  # about this many models fit for each that does not, and both kinds matter alike
 MARGIN = 0.03  # by which a verdict should be right
 
@@ -43,9 +44,9 @@ def observations(workload: Workload, weight: float) -> list[Observation]:
     for key in ("cycles", "total_memory_bytes", "latency_ms", "throughput"):
         if key in figures:
             found.append(Observation(workload, key, figures[key], weight))
-    if "memory_bytes" in figures:
+    if "memory_bytes" in figures:  # an upper bound: profiles may have outlining switched off
         code = sum(size for part, size in figures["memory_bytes"].items() if part != "variables")
-        found.append(Observation(workload, "code_bytes", code, weight))
+        found.append(Observation(workload, "code_bytes", code, weight, side=1))
     if "model" in workload.record and "fits" in figures:
         side = 1 if figures["fits"] else -1
         limit = TARGETS[workload.record["target"]].tile_bytes * (1 - side * MARGIN)
@@ -77,6 +78,10 @@ class Linearised:
             [(r - self._ratios) / (x * 0.05) for r, x in zip(nudged, at, strict=True)]
         ).T
 
+        # Sizes do depend on which split is fastest, but must not be what decides the speeds.
+        is_size = np.array([o.key.endswith("bytes") for o in seen])
+        self._slopes[is_size, : Constants._fields.index("code_per_kind")] = 0
+
     def solve(self, without: str = "") -> np.ndarray:
         weights = np.array(
             [o.weight * (o.workload.record["family"] != without) for o in self._seen]
@@ -103,7 +108,7 @@ def fit(built: Sequence[Workload]) -> tuple[Constants, dict[str, Mapping[str, An
     seen, values = [o for w in built for o in observations(w, weights[w])], START
     for _ in range(ROUNDS):
         linearised = Linearised(seen, values)
-        values = linearised.solve()
+        values = values**DAMPING * linearised.solve() ** (1 - DAMPING)
     folds = {family: Constants(*linearised.solve(family).tolist()) for family in sizes}
     held_out = {w.record["id"]: w.predict(folds[w.record["family"]]) for w in built}
     return Constants(*(float(f"{value:.4g}") for value in values)), held_out

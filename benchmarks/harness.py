@@ -72,6 +72,10 @@ def peak_bytes(command: Sequence[object]) -> int:
     return usage.ru_maxrss * 1024
 
 
+def resident_bytes(process: int | str = "self") -> int:
+    return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
 def script(name: str) -> Path:
     """A command installed beside this Python."""
     return Path(sys.executable).with_name(name)

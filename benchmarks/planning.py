@@ -33,9 +33,7 @@ def main() -> None:
             report = plan.report()
             planning.append(time.perf_counter() - start - lowering[-1])
         ratio = min(planning) / min(lowering)
-        print(
-            f"{name:<11} {report.num_ipus} IPU(s), {min(planning) * 1e3:.0f} ms, {ratio:.2f}x lowering"
-        )
+        print(f"{name:<11} {report.num_ipus} IPU(s), {min(planning):.3f} s, {ratio:.2f}x lowering")
 
 
 if __name__ == "__main__":

@@ -5,13 +5,29 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ipu_bridge.errors import CompileError, DeviceError, Error, FileError, InputError, OptionError
+from ipu_bridge.errors import (
+    CompileError,
+    DeviceError,
+    Error,
+    FileError,
+    InputError,
+    OptionError,
+    RemoteError,
+    TrainingError,
+)
 
 if TYPE_CHECKING:
-    from ipu_bridge.compiler import compile
+    from ipu_bridge.autodiff.optimizers import SGD, Adam, AdamW
+    from ipu_bridge.compiler import compile, load
     from ipu_bridge.model import Model
+    from ipu_bridge.preprocess import Preprocess
+    from ipu_bridge.serving.client import connect
+    from ipu_bridge.training.trainer import Trainer
 
 __all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
     "CompileError",
     "DeviceError",
     "Error",
@@ -19,11 +35,24 @@ __all__ = [
     "InputError",
     "Model",
     "OptionError",
+    "Preprocess",
+    "RemoteError",
+    "Trainer",
+    "TrainingError",
     "compile",
+    "connect",
+    "load",
 ]
 
 # Loaded on first use: onnx and its companions take a second, which `--help` should not pay.
-_HOMES = {"compile": "compiler", "Model": "model"}
+_HOMES = {
+    **dict.fromkeys(["SGD", "Adam", "AdamW"], "autodiff.optimizers"),
+    **dict.fromkeys(["compile", "load"], "compiler"),
+    "Model": "model",
+    "Preprocess": "preprocess",
+    "Trainer": "training.trainer",
+    "connect": "serving.client",
+}
 
 
 def __getattr__(name: str) -> Any:

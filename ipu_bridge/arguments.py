@@ -13,6 +13,7 @@ from ipu_bridge.dialect.values import Array
 from ipu_bridge.errors import OptionError
 from ipu_bridge.executable.signature import TensorSpec
 from ipu_bridge.options import as_shape
+from ipu_bridge.tensors import to_iarray
 
 
 def declared_spec(value: ir.Value) -> TensorSpec:
@@ -64,3 +65,32 @@ def by_input(option: str, specs: Mapping[str, TensorSpec], given: Any) -> Mappin
         if name not in specs:
             raise OptionError(f"{option} names the unknown input {name!r}. {takes}")
     return given or {}
+
+
+def spec_with_rows(spec: TensorSpec, rows: int) -> TensorSpec:
+    if spec.shape is None:
+        return spec
+    if not spec.shape or (isinstance(spec.shape[0], int) and spec.shape[0] != rows):
+        raise OptionError(
+            f"batch_size={rows} does not fit the input {spec}. Export the model with a free first "
+            "dimension, or fix an input that has no batch with constant_inputs."
+        )
+    return replace(spec, shape=(rows, *spec.shape[1:]))
+
+
+def shapes_with_rows(shapes: Any, rows: int | None) -> Any:
+    if not rows or not isinstance(shapes, Mapping):
+        return shapes
+    return {name: (rows, *as_shape(name, shape)[1:]) for name, shape in shapes.items()}
+
+
+def tensors_with_rows(given: Any, rows: int | None) -> Any:
+    """Each tensor cut or repeated to this many rows."""
+    if not rows or given is None:
+        return given
+    if isinstance(given, Mapping):
+        return {name: tensors_with_rows(tensor, rows) for name, tensor in given.items()}
+    if isinstance(given, tuple | list):
+        return [tensors_with_rows(tensor, rows) for tensor in given]
+    array = to_iarray(given).numpy()
+    return np.resize(array, (rows, *array.shape[1:])) if array.ndim else array

@@ -1,4 +1,4 @@
-"""`compile`: from a source model and the user's arguments to a `Model`."""
+"""`compile` and `load`: from the user's arguments to a `Model`."""
 
 from __future__ import annotations
 
@@ -6,8 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ipu_bridge.compilation import Compilation
+from ipu_bridge.executable import archive
+from ipu_bridge.executable.executable import Executable
+from ipu_bridge.files import StrPath
 from ipu_bridge.model import Model
-from ipu_bridge.options import Options
+from ipu_bridge.options import DEFAULT_TIMEOUT, Options
+from ipu_bridge.preprocess import Preprocess
 from ipu_bridge.runtime import devices
 
 
@@ -30,6 +34,10 @@ def compile(
     pipelining: bool = True,
     partials: str = "float",
     available_memory_proportion: float = Options.available_memory_proportion,
+    batch_size: int | None = None,
+    preprocess: str | Preprocess | Mapping[str, str | Preprocess] | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    cache_dir: StrPath | None = None,
 ) -> Model:
     """Lower a model to the graph that PopART accepts, ready to run.
 
@@ -37,8 +45,8 @@ def compile(
     and again for each new shape.
 
     Args:
-        source: the path of an ONNX file or of a Paddle file, prefix or folder; ONNX as bytes or a
-            ModelProto; a `paddle.nn.Layer`; or a `torch.nn.Module`.
+        source: the path of an ONNX or TinyMaix file, or of a Paddle file, prefix or folder; ONNX as
+            bytes or a ModelProto; a `paddle.nn.Layer`; or a `torch.nn.Module`.
         input_shapes: shapes by input name, to fix free dimensions.
         example_inputs: tensors, in order or by name, whose shapes do the same.
         constant_inputs: tensors by input name, built into the graph; they leave the signature.
@@ -56,17 +64,39 @@ def compile(
         pipelining: whether IPUs overlap micro-batches, when a step has one for each.
         partials: "float" or "half", for the running sums of half-precision products.
         available_memory_proportion: the share of a tile that one product's temporaries may take.
+        batch_size: the rows of a micro-batch; a call then takes any number, split and padded.
+        preprocess: how uint8 images become the input, on the device; see `Preprocess`.
+        timeout: seconds to wait for IPUs that are busy.
+        cache_dir: where Poplar keeps what it compiled, for the next run.
     """
     options = Options.among(locals())
-    chosen = devices.choose(device)
-    return model_of(
-        Compilation(source, options, input_shapes, example_inputs, constant_inputs), chosen
+    chosen = devices.choose(device, timeout, cache_dir)
+    compilation = Compilation(
+        source, options, input_shapes, example_inputs, constant_inputs, preprocess
     )
+    model = model_of(compilation, chosen)
+    chosen.announce()
+    return model
 
 
-def model_of(compilation: Compilation, device: devices.Device) -> Model:
-    compilation.settle_precision()
-    if (shapes := compilation.static_shapes) is None:
-        return Model(compilation.declared_signature, device, compilation.build)
-    executable = compilation.build(shapes)
-    return Model(executable.signature, device, executable)
+def load(
+    path: StrPath,
+    *,
+    device: str = "auto",
+    timeout: float = DEFAULT_TIMEOUT,
+    cache_dir: StrPath | None = None,
+) -> Model:
+    """Open a file that `Model.save` wrote. The other arguments are those of `compile`."""
+    chosen = devices.choose(device, timeout, cache_dir)
+    model = model_of(archive.load(path), chosen)
+    chosen.announce()
+    return model
+
+
+def model_of(source: Compilation | Executable, device: devices.Device) -> Model:
+    if isinstance(source, Compilation):
+        source.settle_precision()
+        if (shapes := source.static_shapes) is None:
+            return Model(source.declared_signature, source.options, device, source.build)
+        source = source.build(shapes)
+    return Model(source.signature, source.options, device, source)

@@ -28,6 +28,16 @@ class DeviceError(Error, RuntimeError):
     """The device is missing, or failed while loading or running a graph."""
 
 
+class TrainingError(Error, RuntimeError):
+    """Training cannot go on: the loss is not finite, or another process is gone."""
+
+
+class RemoteError(Error, RuntimeError):
+    """A server cannot be reached, refused a call, or answered wrongly."""
+
+    status: int | None = None  # the HTTP status, if there was one
+
+
 @dataclass(frozen=True)
 class Problem:
     """Why one node cannot be compiled."""

@@ -5,9 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import tokenize
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ipu_bridge.errors import FileError
 
@@ -58,3 +64,18 @@ def checked_size(path: Path, what: str) -> int:
     if head == _LFS_POINTER:
         raise FileError(f"{path} is a Git LFS pointer, not {what} itself. Run `git lfs pull`.")
     return size
+
+
+def read_arrays(path: Path, what: str) -> dict[str, NDArray[Any]]:
+    """From an .npz, or as "arr_0" from an .npy."""
+    checked_size(path, what)
+    damage = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, SyntaxError, EOFError)
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        if all(isinstance(array, np.ndarray) for array in arrays.values()):
+            return arrays
+    except (ValueError, OSError, MemoryError, RuntimeError, *damage):
+        pass
+    raise FileError(f"Cannot read {what}: {path} is not a whole .npy or .npz file of numbers.")

@@ -18,6 +18,7 @@ DEVICES = ("auto", "ipu", "ipu_model", "simulator")
 
 TARGET_NAMES = ("mk1", "mk2", "bow", "c600")
 PARTIALS = ("float", "half")
+DEFAULT_TIMEOUT = 60.0  # seconds of waiting for busy IPUs
 MAX_IPUS = 64  # in one replica
 
 
@@ -37,6 +38,7 @@ class Options:
     pipelining: bool = True
     partials: str = "float"
     available_memory_proportion: float = 0.6
+    batch_size: int | None = None
 
     def __post_init__(self) -> None:
         one_of("precision", self.precision, PRECISIONS)
@@ -54,6 +56,7 @@ class Options:
             "batches_per_step": count,
             "replicas": partial(count, most=1024),
             "pipelining": flag,
+            "batch_size": lambda option, given: None if given is None else count(option, given),
         }
         for option, check in checks.items():
             object.__setattr__(self, option, check(option, getattr(self, option)))
@@ -61,6 +64,11 @@ class Options:
             raise OptionError(
                 f"split_at makes {len(self.split_at) + 1} stages, but num_ipus is {self.num_ipus}."
             )
+
+    @property
+    def micro_batches(self) -> int:
+        """In one step."""
+        return self.batches_per_step * self.replicas
 
     @classmethod
     def among(cls, values: Mapping[str, Any]) -> Options:
@@ -75,8 +83,14 @@ def flag(option: str, given: Any) -> bool:
 
 
 def count(option: str, given: Any, most: int = 2**20) -> int:
-    if isinstance(given, bool) or not isinstance(given, Integral) or not 1 <= int(given) <= most:
-        raise OptionError(f"{option} must be a whole number from 1 to {most:,}; got {given!r}.")
+    return whole(option, given, 1, most)
+
+
+def whole(option: str, given: Any, low: int, high: int) -> int:
+    if isinstance(given, bool) or not isinstance(given, Integral) or not low <= int(given) <= high:
+        raise OptionError(
+            f"{option} must be a whole number from {low:,} to {high:,}; got {given!r}."
+        )
     return int(given)
 
 

@@ -1,4 +1,4 @@
-"""Any framework's tensor to an `IArray`, and a NumPy result back, without copying.
+"""Any framework's tensor to an `IArray` without copying, and a NumPy result back.
 
 Neither Paddle nor PyTorch is imported here: whoever holds such a tensor has imported it already.
 """
@@ -37,7 +37,7 @@ def to_iarray(tensor: object) -> IArray:
 def from_numpy_like(example: object) -> Callable[[npt.NDArray[Any]], Any]:
     """The function that makes a fresh NumPy result the same kind of tensor as `example`.
 
-    The tensor shares the result's memory. For anything but Paddle and PyTorch it is the result.
+    A PyTorch tensor shares the result's memory, and a Paddle one has a copy. Others get the result.
     """
     if _is_instance(example, "paddle", "Tensor"):
         return _to_paddle
@@ -83,8 +83,11 @@ def _to_paddle(array: npt.NDArray[Any]) -> Any:
     convert_dtype(array.dtype.name, "numpy", "paddle")  # Refuses a type that Paddle lacks.
     paddle = sys.modules["paddle"]
     if _is_from_ml_dtypes(array):
-        return paddle.from_dlpack(_bits(array)).view(array.dtype.name)
-    return paddle.from_dlpack(array)
+        return paddle.from_dlpack(_bits(array)).clone().view(array.dtype.name)
+    # A copy, since Paddle's worker threads deadlock on the GIL when they free NumPy's memory.
+    # Wide unsigned types have no kernels, so they can neither be copied nor reach a worker.
+    tensor = paddle.from_dlpack(array)
+    return tensor if array.dtype in (np.uint32, np.uint64) else tensor.clone()
 
 
 def _to_torch(array: npt.NDArray[Any]) -> Any:

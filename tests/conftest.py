@@ -1,4 +1,10 @@
+import pytest
 from hypothesis import HealthCheck, settings
+
+from ipu_bridge.options import DEVICES
+from ipu_bridge.runtime import devices
+
+pytest_plugins = ["tests.popart_double.fixtures"]
 
 settings.register_profile(
     "seeded",
@@ -9,3 +15,21 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    text = "run the models of every test here; skips without the Poplar SDK"
+    parser.addoption("--device", default="simulator", choices=DEVICES[1:], help=text)
+
+
+@pytest.fixture(autouse=True)
+def device_under_test(request, monkeypatch):
+    """Stands in for "auto", except in the tests of that choice and of the simulator itself."""
+    kind, choose = request.config.getoption("--device"), devices.choose
+    if request.node.get_closest_marker("own_device"):
+        return
+    if not next(finding for finding in devices.survey() if finding.kind == kind).available:
+        pytest.skip(f"no {kind} here")
+    monkeypatch.setattr(
+        devices, "choose", lambda asked, *more: choose(kind if asked == "auto" else asked, *more)
+    )

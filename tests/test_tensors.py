@@ -144,13 +144,14 @@ def test_an_input_outlives_its_tensor(framework):
 
 @pytest.mark.parametrize("dtype", SHARED_TYPES)
 @pytest.mark.parametrize("shape", [(), (2, 3), (0, 3)])
-def test_results_are_shared(framework, dtype, shape):
+def test_results_become_the_frameworks_tensors(framework, dtype, shape):
     result = np.ones(shape, dtype)
     tensor = from_numpy_like(framework.ones([1]))(result)
     assert isinstance(tensor, framework.Tensor)
     assert tuple(tensor.shape) == shape
     assert str(tensor.dtype).rpartition(".")[2].lower() == dtype
-    assert result.size == 0 or tensor.data_ptr() == result.ctypes.data
+    if result.size and dtype not in ("uint32", "uint64"):
+        assert (tensor.data_ptr() == result.ctypes.data) == (framework.__name__ == "torch")
     assert_holds(tensor, result)
 
 
@@ -159,7 +160,7 @@ def test_a_result_lives_as_long_as_its_tensor(framework, dtype):
     result = VALUES.astype(dtype)
     owner, tensor = weakref.ref(result), from_numpy_like(framework.ones([1]))(result)
     del result
-    assert owner() is not None
+    assert (owner() is not None) == (framework.__name__ == "torch")
     assert tensor.to(framework.float32).tolist() == VALUES.tolist()
     del tensor
     assert owner() is None

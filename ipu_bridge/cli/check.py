@@ -7,7 +7,7 @@ import dataclasses
 import json
 import math
 
-from ipu_bridge.cli import flags
+from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
 
 
@@ -19,12 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ipu_bridge.runtime import devices
-
     with progress("Checking"):
-        compilation = flags.compilation(arguments)
-        compilation.use_examples(flags.read_inputs(arguments, compilation.inputs), "--input")
-        rows, reference = compilation.check(devices.choose(arguments.device))
+        compilation = opening.compilation(arguments, arguments.model)
+        compilation.use_examples(
+            flags.read_inputs(arguments, compilation.inputs.values()), "--input"
+        )
+        rows, reference = compilation.check(opening.device(arguments))
     faults = [row for row in rows if row.status != "ok"]
     if arguments.json:
         layers = [

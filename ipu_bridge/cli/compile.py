@@ -6,26 +6,28 @@ import argparse
 import json
 from pathlib import Path
 
-from ipu_bridge.cli import flags
-from ipu_bridge.errors import OptionError
+from ipu_bridge.cli import flags, opening
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_inputs(parser)
-    text = "the ONNX file to write; without it the model is only checked"
+    text = "an .ipub or ONNX file to write; without it the model is only checked"
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=text)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ipu_bridge.runtime.devices import SIMULATOR
+
     flags.refuse_overwriting_model(arguments)
-    model = flags.compiled(arguments)
+    model = opening.model(
+        arguments, arguments.model, SIMULATOR
+    )  # nothing runs, so any target will do
     signature = model.signature
-    if free := [spec for spec in signature.inputs if not spec.is_static]:
-        wanted = " ".join(f"--shape {spec.name}=..." for spec in free)
-        raise OptionError(f"Inputs have free dimensions: {', '.join(map(str, free))}. Add {wanted}")
+    signature.require_static_inputs()
     if arguments.output:
-        model.export_onnx(arguments.output)
+        write = model.save if opening.is_executable(str(arguments.output)) else model.export_onnx
+        write(arguments.output)
     if arguments.json:
         written = arguments.output and str(arguments.output)
         print(json.dumps({**signature.to_json(), "keep_fp32": model.keep_fp32, "written": written}))

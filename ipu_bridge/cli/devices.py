@@ -12,12 +12,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ipu_bridge.runtime.devices import survey
+    from ipu_bridge.runtime.devices import choose, survey
 
-    findings = survey()
+    findings, chosen = survey(), choose("auto")
     if arguments.json:
-        print(json.dumps({"devices": [dataclasses.asdict(finding) for finding in findings]}))
+        listed = [dataclasses.asdict(finding) for finding in findings]
+        print(json.dumps({"devices": listed, "auto": chosen.kind}))
         return
     for finding in findings:
         state = "available" if finding.available else "not available"
         print(f"{finding.kind:<10} {state:<14} {finding.detail}")
+    print(f'"auto" takes the {chosen.kind}.')

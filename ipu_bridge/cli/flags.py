@@ -8,19 +8,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ipu_bridge.cli.progress import progress
 from ipu_bridge.cli.tensor_files import Tensors, read_tensors
 from ipu_bridge.errors import OptionError
-from ipu_bridge.options import DEVICES, PARTIALS, PRECISIONS, TARGET_NAMES, Options
+from ipu_bridge.options import DEFAULT_TIMEOUT, DEVICES, PARTIALS, PRECISIONS, TARGET_NAMES, Options
+from ipu_bridge.preprocess import LAYOUTS, SCALES
 
 if TYPE_CHECKING:
-    from ipu_bridge.compilation import Compilation
-    from ipu_bridge.model import Model
+    from ipu_bridge.executable.signature import TensorSpec
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="an ONNX file, or a Paddle file, prefix or folder"
+        "model",
+        metavar="MODEL",
+        help="an ONNX, TinyMaix or .ipub file, or a Paddle file, prefix or folder",
     )
     add_compile_flags(parser)
 
@@ -38,7 +39,6 @@ def add_compile_flags(parser: argparse.ArgumentParser) -> None:
     repeatable("--keep-fp32", "NAME", "a node or operator type that stays in float32")
     text = "the largest error of an output or layer, as a share of its largest value"
     group.add_argument("--tolerance", type=float, default=Options.tolerance, help=text)
-    group.add_argument("--device", choices=DEVICES, default="auto")
     group.add_argument("--target", choices=TARGET_NAMES, default=Options.target)
     group.add_argument("--num-ipus", type=_count_or_auto, default="auto", metavar="N|auto")
     repeatable("--split-at", "LAYER", "begin the next IPU with this layer")
@@ -48,6 +48,30 @@ def add_compile_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--partials", choices=PARTIALS, default=Options.partials)
     share = Options.available_memory_proportion
     group.add_argument("--available-memory-proportion", type=float, default=share, metavar="SHARE")
+    group.add_argument("--batch-size", type=int, metavar="N", help="split and pad any rows to this")
+
+    group = parser.add_argument_group("converting images on the device")
+    group.add_argument(
+        "--preprocess",
+        choices=SCALES,
+        help="take bytes, and map them to this range (write --preprocess=-1..1)",
+    )
+    for flag in ("--mean", "--std"):
+        group.add_argument(flag, type=_numbers, metavar="X[,X,X]")
+    group.add_argument("--layout", choices=LAYOUTS)
+    group.add_argument("--reverse-channels", action="store_true", default=None)
+
+    group = parser.add_argument_group("running")
+    group.add_argument("--device", choices=DEVICES, default="auto")
+    text = "how long to wait for busy IPUs"
+    group.add_argument(
+        "--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS", help=text
+    )
+    group.add_argument("--cache-dir", metavar="FOLDER", help="where Poplar keeps what it compiled")
+
+
+def _numbers(text: str) -> list[float]:
+    return [float(part) for part in text.split(",")]
 
 
 def _count_or_auto(text: str) -> int | str:
@@ -66,38 +90,16 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     return found[1], tuple(map(int, re.findall("[0-9]+", found[2])))
 
 
-def compilation(arguments: argparse.Namespace) -> Compilation:
-    """Input files, where the command has them, are the sample that `--precision auto` needs."""
-    from ipu_bridge.compilation import Compilation
-
-    given = vars(arguments)
-    options = Options.among(given)
-    constants = read_tensors(arguments.constant_input)
-    found = Compilation(arguments.model, options, dict(arguments.shape), None, constants)
-    if options.precision == "auto" and "input" in given:
-        found.use_examples(read_inputs(arguments, found.inputs), "--input")
-    return found
-
-
-def compiled(arguments: argparse.Namespace) -> Model:
-    from ipu_bridge.compiler import model_of
-    from ipu_bridge.runtime import devices
-
-    with progress("Compiling"):
-        device = devices.choose(arguments.device)
-        return model_of(compilation(arguments), device)
-
-
 def add_inputs(parser: argparse.ArgumentParser) -> None:
-    text = "an .npz of inputs by name, or an .npy for the named or else the next input"
+    text = "an .npz of inputs by name, or an .npy or images for the named or else the next input"
     parser.add_argument("files", nargs="*", metavar="[NAME=]FILE", help=text)
     parser.add_argument(
         "-i", "--input", action="extend", nargs="+", default=[], metavar="FILE", help="the same"
     )
 
 
-def read_inputs(arguments: argparse.Namespace, names: Iterable[str]) -> Tensors:
-    return read_tensors([*arguments.files, *arguments.input], list(names))
+def read_inputs(arguments: argparse.Namespace, specs: Iterable[TensorSpec]) -> Tensors:
+    return read_tensors([*arguments.files, *arguments.input], {spec.name: spec for spec in specs})
 
 
 def refuse_overwriting_model(arguments: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ import argparse
 import json
 from pathlib import Path
 
-from ipu_bridge.cli import flags
+from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
 
 
@@ -19,11 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     flags.refuse_overwriting_model(arguments)
-    with progress("Planning"):
-        compilation = flags.compilation(arguments)
-        found = {"max_batch": compilation.largest_batch()} if arguments.max_batch else {}
-        compilation.settle_precision()
-        report = compilation.lowered(compilation.required_shapes(), compilation.options).report
+    found = {}
+    if opening.is_executable(arguments.model) and not arguments.max_batch:
+        report = opening.executable(arguments, arguments.model).report
+    else:
+        with progress("Planning"):
+            compilation = opening.compilation(arguments, arguments.model)
+            found = {"max_batch": compilation.fix_largest_batch()} if arguments.max_batch else {}
+            compilation.settle_precision()
+            report = compilation.lowered(compilation.required_shapes(), compilation.options).report
     if arguments.output:
         report.to_html(arguments.output)
     if arguments.json:

@@ -1,4 +1,4 @@
-"""Run a model on inputs from .npy or .npz files."""
+"""Run a model on inputs from .npy, .npz or image files."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ipu_bridge.cli import flags
+from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
 from ipu_bridge.cli.tensor_files import check_output_path, write_tensors
 
@@ -24,14 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model = flags.compiled(arguments)
-    inputs = flags.read_inputs(arguments, (spec.name for spec in model.signature.inputs))
+    model = opening.model(arguments, arguments.model, opening.device(arguments))
+    inputs = flags.read_inputs(arguments, model.signature.inputs)
     if arguments.output:
         check_output_path(arguments.output, len(model.signature.outputs))
     with progress("Running"):
         outputs = model.run(inputs)
     if arguments.output:
         write_tensors(arguments.output, outputs)
+    model.device.announce()
     if arguments.json:
         described = {name: _described(a, not arguments.output) for name, a in outputs.items()}
         print(json.dumps({"device": model.device.kind, "outputs": described}))

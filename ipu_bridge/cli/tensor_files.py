@@ -2,31 +2,40 @@
 
 from __future__ import annotations
 
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ipu_bridge.errors import FileError, OptionError
-from ipu_bridge.files import checked_size, written_atomically
+from ipu_bridge.cli import images
+from ipu_bridge.errors import OptionError
+from ipu_bridge.files import read_arrays, written_atomically
+
+if TYPE_CHECKING:
+    from ipu_bridge.executable.signature import TensorSpec
 
 Tensors = dict[str, NDArray[Any]]
 
 
-def read_tensors(sources: Sequence[str], input_names: Sequence[str] = ()) -> Tensors:
-    """Each source is FILE or NAME=FILE. Unnamed arrays fill the other inputs in order."""
+def read_tensors(sources: Sequence[str], specs: Mapping[str, TensorSpec] | None = None) -> Tensors:
+    """Each source is FILE or NAME=FILE. Unnamed arrays fill the other inputs in order.
+
+    The images for one input make a batch; unnamed ones are for the model's first input.
+    """
     named: Tensors = {}
-    unnamed = []
+    unnamed, input_names = [], list(specs or ())
+    pictures: dict[str, list[Path]] = {}
     for source in sources:
         name, _, file = source.partition("=")
         if not file or Path(source).is_file():
             name, file = "", source
-        arrays = _load(Path(file))
+        if specs and Path(file).suffix.lower() in images.SUFFIXES:
+            pictures.setdefault(name or input_names[0], []).append(Path(file))
+            continue
+        arrays = read_arrays(Path(file), "the input")
         if name:
             if name not in arrays and len(arrays) != 1:
                 raise OptionError(f"{file} holds {list(arrays)}, and none is {name!r}.")
@@ -39,23 +48,16 @@ def read_tensors(sources: Sequence[str], input_names: Sequence[str] = ()) -> Ten
                 raise OptionError(f"The input {key!r} is given twice.")
             else:
                 named[key] = array
+    for name, paths in pictures.items():
+        if not specs or name not in specs or name in named:
+            raise OptionError(f"The input {name!r} is unknown, or is given twice.")
+        named[name] = images.read_images(paths, specs[name])
     free = [name for name in input_names if name not in named]
     if len(unnamed) > len(free):
         raise OptionError(
             f"Cannot tell which input each array is for. Name them: NAME={sources[0]}"
         )
     return named | dict(zip(free, unnamed, strict=False))
-
-
-def _load(path: Path) -> Tensors:
-    checked_size(path, "the input")
-    damage = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, SyntaxError, EOFError)
-    try:
-        with path.open("rb") as file:
-            loaded = np.load(file, allow_pickle=False)
-            return {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (ValueError, OSError, MemoryError, RuntimeError, *damage) as error:
-        raise FileError(f"{path} is not a whole .npy or .npz file of numbers.") from error
 
 
 def check_output_path(path: Path, count: int) -> None:
@@ -67,7 +69,7 @@ def check_output_path(path: Path, count: int) -> None:
 def write_tensors(path: Path, tensors: Mapping[str, NDArray[Any]]) -> None:
     with written_atomically(path) as file:
         if path.suffix.lower() == ".npy":
-            np.save(file, *tensors.values())
+            np.save(file, next(iter(tensors.values())))
             return
         # np.savez takes names as keywords, so it cannot store one called "file".
         with zipfile.ZipFile(file, "w") as archive:

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import cast
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ipu_bridge.dialect.values import is_trainable
 from ipu_bridge.files import StrPath, written_atomically
 
 MAX_INLINE_BYTES = 2**31 - 2**27  # protobuf's limit, less room for the nodes
 _SMALL_BYTES = 1024  # shapes and axes stay inline, where shape inference can read them
 
 
-def export_onnx(model: ir.Model, path: StrPath) -> None:
-    """Weights go to `<path>.data` only if they would not fit in the file itself."""
+def export_onnx(model: ir.Model, path: StrPath, absolute: bool = False) -> None:
+    """Weights go to `<path>.data` only if they would not fit in the file itself.
+
+    The model refers to that file by its name, or by its whole path if `absolute`.
+    """
     graph = model.graph
     weights = {n: v.const_value for n, v in graph.initializers.items() if v.const_value is not None}
     proto = skeleton(model)
@@ -31,7 +35,11 @@ def export_onnx(model: ir.Model, path: StrPath) -> None:
             if data_file is None or tensor.nbytes <= _SMALL_BYTES:
                 stored.raw_data = tensor.tobytes()
             else:
-                _append(data_file, data_path.name, tensor, stored)
+                location = str(data_path.resolve()) if absolute else data_path.name
+                point_to_file(stored, location, data_file.tell(), tensor.nbytes)
+                data_file.write(np.ascontiguousarray(tensor.numpy()).data)
+        if any(map(is_trainable, graph.initializers.values())):
+            _keep_only_variables_as_initializers(graph, proto.graph)
         file.write(proto.SerializeToString(deterministic=True))
 
 
@@ -47,10 +55,21 @@ def skeleton(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
-def _append(
-    file: BinaryIO, location: str, tensor: ir.TensorProtocol, stored: onnx.TensorProto
-) -> None:
-    stored.data_location = onnx.TensorProto.EXTERNAL
-    for key, value in (("location", location), ("offset", file.tell()), ("length", tensor.nbytes)):
-        stored.external_data.add(key=key, value=str(value))
-    file.write(np.ascontiguousarray(tensor.numpy()).data)
+def _keep_only_variables_as_initializers(graph: ir.Graph, proto: onnx.GraphProto) -> None:
+    """PopART trains every initializer, epsilons and masks included."""
+    nodes = []
+    for index in reversed(range(len(proto.initializer))):
+        name = proto.initializer[index].name
+        if not is_trainable(graph.initializers[name]):
+            nodes.append(
+                onnx.helper.make_node("Constant", [], [name], value=proto.initializer.pop(index))
+            )
+    nodes += proto.node
+    del proto.node[:]
+    proto.node.extend(nodes)
+
+
+def point_to_file(tensor: onnx.TensorProto, location: str, offset: int, length: int) -> None:
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))

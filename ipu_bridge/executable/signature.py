@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ipu_bridge.errors import InputError
+from ipu_bridge.errors import InputError, OptionError
 from ipu_bridge.tensors import IArray, to_iarray
 
 Shapes = tuple[tuple[int, ...], ...]  # one for each input
@@ -82,11 +82,34 @@ class Signature:
                         )
         return None
 
+    def require_static_inputs(self) -> None:
+        if free := [spec for spec in self.inputs if not spec.is_static]:
+            wanted = " ".join(f"--shape {spec.name}=..." for spec in free)
+            raise OptionError(
+                f"Inputs have free dimensions: {', '.join(map(str, free))}. Add {wanted}"
+            )
+
     def to_json(self) -> dict[str, Any]:
         return {
             side: [{"name": s.name, "shape": s.shape, "dtype": _name(s.dtype)} for s in specs]
             for side, specs in (("inputs", self.inputs), ("outputs", self.outputs))
         }
+
+    @classmethod
+    def of_ports(cls, inputs: Sequence[Any], outputs: Sequence[Any]) -> Signature:
+        """Each port is a name, a shape and a dtype."""
+        return cls(*(tuple(TensorSpec(*port) for port in side) for side in (inputs, outputs)))
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Signature:
+        """Of a signature whose ranks and dtypes are known."""
+        inputs, outputs = (
+            tuple(
+                TensorSpec(s["name"], tuple(s["shape"]), np.dtype(s["dtype"])) for s in data[side]
+            )
+            for side in ("inputs", "outputs")
+        )
+        return cls(inputs, outputs)
 
     def __str__(self) -> str:
         inputs = (f"input  {spec}" for spec in self.inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import os
 import sys
 from collections.abc import Sequence
@@ -12,8 +13,20 @@ import onnx
 import onnx_ir as ir
 
 from ipu_bridge.errors import FileError, OptionError
-from ipu_bridge.frontends import onnx_model
+from ipu_bridge.frontends import onnx_model, tinymaix
 from ipu_bridge.frontends.paddle.location import locate
+
+
+class Provider(abc.ABC):
+    """A source from a layer above, such as a trainer, that makes its own graph."""
+
+    @property
+    @abc.abstractmethod
+    def _own_examples(self) -> Any:
+        """Inputs to use when none are given, if the graph is made for one shape; else None."""
+
+    @abc.abstractmethod
+    def _provide(self, example_inputs: Any, input_shapes: Any) -> ir.Model: ...
 
 
 def read(
@@ -31,11 +44,13 @@ def read(
         return _from_path(Path(source), ends, mapped)
     if isinstance(source, bytes | bytearray | memoryview):
         return onnx_model.from_bytes(bytes(source))
+    if isinstance(source, Provider):
+        return source._provide(example_inputs, input_shapes)
     if isinstance(source, ir.Model):  # already read
         return source
     if isinstance(source, onnx.ModelProto):
         return onnx_model.from_proto(source)
-    if _is_a(source, "paddle", "Layer"):
+    if is_paddle_layer(source):
         from ipu_bridge.frontends.paddle.capture import capture
 
         return capture(source, example_inputs, input_shapes, ends)
@@ -50,7 +65,17 @@ def read(
 
 
 def is_live(source: Any) -> bool:
-    return _is_a(source, "paddle", "Layer") or _is_a(source, "torch", "Module")
+    if isinstance(source, Provider):
+        return source._own_examples is not None
+    return is_paddle_layer(source) or _is_a(source, "torch", "Module")
+
+
+def default_examples(source: Any) -> Any:
+    return source._own_examples if isinstance(source, Provider) else None
+
+
+def is_paddle_layer(source: Any) -> bool:
+    return _is_a(source, "paddle", "Layer")
 
 
 def _is_a(source: Any, framework: str, class_name: str) -> bool:
@@ -60,7 +85,11 @@ def _is_a(source: Any, framework: str, class_name: str) -> bool:
 
 
 def _from_path(path: Path, ends: Sequence[str], mapped: bool) -> ir.Model:
+    if path.suffix.lower() == ".ipub":
+        raise OptionError(f"{path} is already compiled. Open it with ipu_bridge.load.")
     try:
+        if path.suffix.lower() == ".tmdl":
+            return tinymaix.read(path)
         if files := locate(path):
             from ipu_bridge.frontends.paddle import reader
 

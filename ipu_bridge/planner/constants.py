@@ -37,7 +37,7 @@ class Constants(NamedTuple):
     code_per_kind: float = 300
     code_per_product_kind: float = 1500
     code_per_kernel: float = 300
-    code_per_call: float = 50
+    code_per_call: float = 15
     # Measured bytes over ideal ones.
     operand_buffers: float = 1
     overlap_buffers: float = 0.5

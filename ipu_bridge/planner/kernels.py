@@ -74,6 +74,7 @@ class Product(NamedTuple):
     stride: int = 1  # the product of a convolution's strides
     is_weight_gradient: bool = False  # the window then runs along the rows, not the depth
     rearranged: int = 0  # elements that must first be brought into another layout
+    has_weights: bool = False  # the right operand is stored where this product wants it
 
 
 class Map(NamedTuple):
@@ -123,7 +124,8 @@ def forward_kernels(node: ir.Node) -> list[Kernel]:
     if op in VIEWS and attributes(node).get("mode") != "linear":
         return []
     if op in ("MatMul", "Gemm", "Conv", "ConvTranspose"):
-        return [_product(node), *(_map("Add", y, bias, y) for bias in inputs[2:])]
+        product = _product(node)._replace(has_weights=inputs[1].const_value is not None)
+        return [product, *(_map("Add", y, bias, y) for bias in inputs[2:])]
     if op in _CELLS:
         return _time_step(node) * dims(x)[0]
     if op.startswith("Reduce") or op in _SCANS:

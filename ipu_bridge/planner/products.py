@@ -99,6 +99,8 @@ def _splits(p: Product, machine: Machine, parts: float) -> Splits:
         passes * np.ceil(rows / block_columns),
     )
     left = rows * depth * _distinct_share(p, rows, depth)
+    # A block of weights that only one tile uses is already there.
+    right = depth * columns * ((rows < p.rows) | (not p.has_weights))
     return Splits(
         parts=np.full(len(rows), parts),
         tiles=np.ceil(used / parts),
@@ -107,7 +109,7 @@ def _splits(p: Product, machine: Machine, parts: float) -> Splits:
         swapped_blocks=swapped,
         swapped_matrix_cycles=swapped * columns * _CYCLES_PER_ROW,
         vector_cycles=groups * rows * depth * columns * (2 if half_partials else 4) / VECTOR_BYTES,
-        operand_bytes=groups * (left + depth * columns) * p.itemsize,
+        operand_bytes=groups * (left + right) * p.itemsize,
         overlap_bytes=groups * (np.minimum(rows * depth, left * _MOST_COPIES) - left) * p.itemsize,
         shared_bytes=groups
         * np.maximum(left * (by_column > 1), depth * columns * (rows < p.rows))

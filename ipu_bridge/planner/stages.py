@@ -22,25 +22,25 @@ _INTERLEAVED_SHARE = 0.25  # of a product's temporaries: one operand
 class TrainingLoad:
     """What the optimizer and the schedule add to a training graph."""
 
-    state_tensors: int = 0  # for each weight, in float32
+    state_tensors: int = 0  # for each weight
     accumulation: int = 1
     recompute: bool = False
     state_on_chip: bool = True
 
     def extra_bytes(self, weight: Buffer) -> int:
-        """State has the weight's own size: master weights are float32, and PopART matches others."""
+        """Each tensor of state has the weight's own size."""
         copies = self.state_tensors * self.state_on_chip + (self.accumulation > 1)
         return weight.size * copies * weight.is_trainable
 
 
 def code_bytes(step: Step, model: CostModel) -> Iterator[tuple[Hashable, float]]:
-    """Per tile, by what shares it: equal kernels are outlined, and each kind has its vertex code."""
+    """Per tile, by what shares it: equal kernels are outlined, and a kind shares vertex code."""
     c, all_tiles = model.constants, model.target.tiles
     for kernel in dict.fromkeys(step.kernels):
         share, kind = model.of(kernel).tiles / all_tiles, type(kernel)
         exchanges = 0.25 if isinstance(kernel, Map) else 1
-        yield (kind, kernel), c.code_per_kernel * share * exchanges
-        yield (step, kind, kernel), c.code_per_call * exchanges  # idle tiles join in too
+        yield (kind, kernel), c.code_per_kernel * exchanges  # idle tiles join in too
+        yield (step, kind, kernel), c.code_per_call * exchanges
         if isinstance(kernel, Product):
             variant = (
                 kernel.itemsize,

@@ -52,8 +52,8 @@ def accuracy(report: Report) -> str:
         else f"throughput {e['throughput_median']:.0%}"
     )
     return (
-        "All figures are estimates; nothing was compiled by Poplar. Median errors against published "
-        f"measurements: operator cycles {e['cycles_median']:.0%}, operator memory "
+        "All figures are estimates; nothing was compiled by Poplar. Median errors against "
+        f"published measurements: operator cycles {e['cycles_median']:.0%}, operator memory "
         f"{e['memory_median']:.0%}, {whole}; verdicts on fit were {e['verdicts']:.0%} right."
     )
 

@@ -13,4 +13,7 @@ class Session(Protocol):
     """One graph, loaded on one device."""
 
     def run(self, inputs: Sequence[_native.IArray]) -> list[Array]:
-        """Inputs and results have the graph's own order and dtypes. Safe from several threads."""
+        """One step, its micro-batches joined along axis 0. Safe from several threads.
+
+        Inputs and results have the graph's own order and dtypes.
+        """

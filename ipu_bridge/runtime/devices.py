@@ -1,24 +1,107 @@
-"""Choose where a model runs."""
+"""Choose where a model runs, and hold the IPUs for it."""
 
 from __future__ import annotations
 
+import logging
+import threading
+import time
 from dataclasses import dataclass
+from typing import Any
 
 from ipu_bridge.errors import DeviceError
-from ipu_bridge.executable.executable import Executable
-from ipu_bridge.options import DEVICES, one_of
-from ipu_bridge.runtime.backend import Session
-from ipu_bridge.runtime.simulator import SimulatorSession
+from ipu_bridge.files import StrPath, as_path
+from ipu_bridge.options import DEFAULT_TIMEOUT, DEVICES, number, one_of
+from ipu_bridge.planner.targets import TARGETS
+from ipu_bridge.runtime import sdk
 
-_NO_DRIVER = "this installation has no PopART driver"
+_POLL_SECONDS = 0.25
+_NAMES = {"ipu": "an IPU", "ipu_model": "Poplar's IPU Model", "simulator": "the built-in simulator"}
+_log = logging.getLogger("ipu_bridge")
+_announced: set[str] = set()
 
 
-@dataclass(frozen=True)
 class Device:
-    kind: str  # "ipu", "ipu_model" or "simulator"
+    """`kind` is "ipu", "ipu_model" or "simulator". IPUs are taken when a graph is first loaded."""
 
-    def open(self, executable: Executable) -> Session:
-        return SimulatorSession(executable.model.graph)
+    def __init__(
+        self, kind: str, reason: str = "", timeout: float = DEFAULT_TIMEOUT, cache_dir: str = ""
+    ) -> None:
+        self.kind, self.reason, self.cache_dir = kind, reason, cache_dir
+        self.lock = threading.RLock()  # the graphs of one model take turns on its IPUs
+        self._timeout = timeout
+        self._held: dict[int, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"<ipu_bridge device {self.kind!r}>"
+
+    def announce(self) -> None:
+        """Once for each process, and only if the choice was ours."""
+        if self.reason and self.reason not in _announced:
+            _announced.add(self.reason)
+            level = logging.INFO if self.kind == "ipu" else logging.WARNING
+            _log.log(level, "Running on %s: %s.", _NAMES[self.kind], self.reason)
+
+    def check_target(self, name: str) -> None:
+        """PopART tells architectures apart, so "mk2" and "bow" count as one."""
+        found = {d.architecture for d in sdk.driver().list_devices(1)} if self.kind == "ipu" else ()
+        if found and TARGETS[name].architecture not in found:
+            fitting = " or ".join(repr(t.name) for t in TARGETS.values() if t.architecture in found)
+            raise DeviceError(
+                f"The model is planned for the target {name!r}, but the IPUs here are "
+                f"{fitting or ', '.join(sorted(found))}. Compile it with that target."
+            )
+
+    def handle(self, target: str, ipus_per_replica: int, replicas: int) -> Any:
+        """The driver's device. Poplar has them only in powers of two."""
+        each = 1 << (ipus_per_replica - 1).bit_length()
+        if replicas & (replicas - 1):
+            raise DeviceError(f"Poplar needs replicas to be a power of two; got {replicas}.")
+        with self.lock:
+            if (count := each * replicas) not in self._held:
+                if self.kind == "ipu":
+                    self._held[count] = self._acquire(count, each)
+                else:  # its default is four tiles
+                    spec = TARGETS[target]
+                    options = {
+                        "numIPUs": count,
+                        "tilesPerIPU": spec.tiles,
+                        "ipuVersion": spec.architecture,
+                    }
+                    self._held[count] = sdk.driver().create_ipu_model(
+                        {k: str(v) for k, v in options.items()}
+                    )
+            return self._held[count]
+
+    def _acquire(self, count: int, per_replica: int) -> Any:
+        driver, assigned = sdk.driver(), sdk.poprun()
+        if assigned and assigned.ipus_per_replica != per_replica:
+            raise DeviceError(f"The model needs poprun's --ipus-per-replica to be {per_replica}.")
+        if not assigned and not driver.list_devices(count):
+            raise DeviceError(
+                f"The model needs a device of {count} IPUs, and this machine has none that large "
+                f"({len(driver.list_devices(1))} IPUs in all). Lower num_ipus or replicas."
+            )
+        deadline, told = time.monotonic() + self._timeout, False
+        while not (
+            found := driver.try_acquire_assigned(per_replica)
+            if assigned
+            else driver.try_acquire(count)
+        ):
+            if time.monotonic() >= deadline:
+                raise DeviceError(
+                    f"No {count} IPU(s) came free within {self._timeout:g} s. gc-monitor shows who "
+                    'is using them. Raise timeout, or ask for device="simulator".'
+                )
+            if not told:
+                _log.warning("The IPUs are busy; waiting up to %g s.", self._timeout)
+            told = True
+            time.sleep(min(_POLL_SECONDS, self._timeout))
+        return found
+
+    def release(self) -> None:
+        with self.lock:
+            while self._held:
+                self._held.popitem()[1].detach()
 
 
 SIMULATOR = Device("simulator")
@@ -33,19 +116,44 @@ class Finding:
 
 def survey() -> list[Finding]:
     """Each kind of device, the best first."""
+    simulator = Finding(
+        "simulator", True, "built in; runs on the CPU and is not Graphcore's IPU Model"
+    )
+    try:
+        driver = sdk.driver()
+    except DeviceError as error:
+        return [
+            Finding("ipu", False, str(error)),
+            Finding("ipu_model", False, str(error)),
+            simulator,
+        ]
+    try:
+        ipus = driver.list_devices(1)
+        kinds = ", ".join(sorted({f"{d.architecture} with {d.tiles} tiles" for d in ipus}))
+        detail = f"found {len(ipus)} IPU(s), {kinds}" if ipus else "the Poplar SDK finds no IPU"
+    except DeviceError as error:
+        ipus, detail = [], f"IPUs cannot be listed ({error})"
     return [
-        Finding("ipu", False, _NO_DRIVER),
-        Finding("ipu_model", False, _NO_DRIVER),
-        Finding("simulator", True, "built in; runs on the CPU and is not Graphcore's IPU Model"),
+        Finding("ipu", bool(ipus), detail),
+        Finding("ipu_model", True, "the Poplar SDK is installed"),
+        simulator,
     ]
 
 
-def choose(request: str) -> Device:
+def choose(
+    request: str, timeout: float = DEFAULT_TIMEOUT, cache_dir: StrPath | None = None
+) -> Device:
     one_of("device", request, DEVICES)
-    found = next(f for f in survey() if f.kind == request or (request == "auto" and f.available))
-    if not found.available:
-        raise DeviceError(
-            f"The device {request!r} is not available: {found.detail}. Use the simulator, or give "
-            "the file from export_onnx to a PopART session."
-        )
-    return Device(found.kind)
+    settings = (number("timeout", timeout, 0), "" if cache_dir is None else str(as_path(cache_dir)))
+    if request == "simulator":
+        return Device(request, "", *settings)
+    ipu, ipu_model, _ = survey()
+    if request != "auto":
+        found = ipu if request == "ipu" else ipu_model
+        if not found.available:
+            raise DeviceError(f"The device {request!r} is not available: {found.detail}.")
+        return Device(request, "", *settings)
+    if sdk.wants_ipu_model() and ipu_model.available:
+        return Device("ipu_model", "POPLAR_IPUMODEL is set", *settings)
+    kind = "ipu" if ipu.available else "ipu_model" if ipu_model.available else "simulator"
+    return Device(kind, ipu.detail, *settings)

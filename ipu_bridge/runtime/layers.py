@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ipu_bridge import _native
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.values import Array, dims, dtype
+from ipu_bridge.errors import InputError
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.executable.signature import TensorSpec
 from ipu_bridge.runtime.devices import Device
@@ -36,6 +37,9 @@ class LayerProgram:
         specs = (*signature.outputs, *(TensorSpec(v.name or "", dims(v), dtype(v)) for v in extra))
         model = ir.Model(cast(ir.Graph, view), ir_version=executable.model.ir_version)
         exposed = replace(executable, model=model, signature=replace(signature, outputs=specs))
+        # A layer's first axis need not be the batch, so its rows cannot be joined or cut.
+        self._step_rows = (executable.options.batch_size or 0) * executable.options.micro_batches
+        exposed = replace(exposed, options=replace(exposed.options, batch_size=None))
         self._program = Program(exposed, device)
         self._layers = executable.layers
         self._own_outputs = len(signature.outputs)
@@ -44,6 +48,10 @@ class LayerProgram:
 
     def run(self, inputs: Sequence[_native.IArray]) -> tuple[list[Array], dict[Layer, Array]]:
         """The model's outputs, and the layers' in the source's order and dtypes."""
+        if self._step_rows and inputs[0].dim(0) != self._step_rows:
+            raise InputError(
+                f"With batch_size, layers are shown for exactly {self._step_rows} rows."
+            )
         results = self._program.run(inputs)
         layers = {
             layer: results[self._positions[layer.value]].astype(layer.dtype)

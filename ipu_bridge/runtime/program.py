@@ -13,7 +13,10 @@ from ipu_bridge.dialect.values import Array, Dims, DType, dtype
 from ipu_bridge.errors import InputError
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.runtime.backend import Session
+from ipu_bridge.runtime.batching import in_steps, joined_shape
 from ipu_bridge.runtime.devices import Device
+from ipu_bridge.runtime.popart import PopartSession
+from ipu_bridge.runtime.simulator import SimulatorSession
 
 _log = logging.getLogger("ipu_bridge")
 
@@ -21,6 +24,8 @@ _log = logging.getLogger("ipu_bridge")
 class Program:
     def __init__(self, executable: Executable, device: Device) -> None:
         self.executable = executable
+        self._count = executable.options.micro_batches
+        self._step_rows = (executable.options.batch_size or 0) * self._count
         graph, signature = executable.model.graph, executable.signature
         streamed = [(i, spec) for i, spec in enumerate(signature.inputs) if not spec.is_empty]
         self._feeds = [
@@ -31,10 +36,15 @@ class Program:
         self._converts_results = declared != [dtype(value) for value in graph.outputs]
         self._warned_of: set[str] = set()
         logging.getLogger("ipu_bridge.progress").debug("loading on the %s", device.kind)
-        self._session: Session = device.open(executable)
+        self._session: Session = _open(executable, device)
 
     def run(self, inputs: Sequence[_native.IArray]) -> list[Array]:
-        """The inputs must already match the signature."""
+        """The inputs must already have been checked against the signature."""
+        return (
+            in_steps(self._step, inputs, self._step_rows) if self._step_rows else self._step(inputs)
+        )
+
+    def _step(self, inputs: Sequence[_native.IArray]) -> list[Array]:
         results = self._session.run(
             [
                 inputs[position]
@@ -47,18 +57,29 @@ class Program:
             return results
         returned = iter(results)
         return [
-            np.empty(cast(Dims, spec.shape), spec.dtype)
+            np.empty(joined_shape(cast(Dims, spec.shape), self._count), spec.dtype)
             if spec.is_empty
             else _native.IArray(next(returned)).astype(cast(DType, spec.dtype)).numpy()
             for spec in self.executable.signature.outputs
         ]
 
     def _converted(self, array: _native.IArray, name: str, element: np.dtype) -> _native.IArray:
-        try:
-            converted = array.astype(element)
-        except InputError as error:
-            raise InputError(f"The input {name!r} cannot go to the device: {error}") from None
+        converted = to_device(array, name, element)
         if converted.saturated and name not in self._warned_of:
             self._warned_of.add(name)
             _log.warning("The input %r has values beyond half precision; they became ±65504.", name)
         return converted
+
+
+def to_device(array: _native.IArray, name: str, element: DType) -> _native.IArray:
+    try:
+        return array.astype(element)
+    except InputError as error:
+        raise InputError(f"The input {name!r} cannot go to the device: {error}") from None
+
+
+def _open(executable: Executable, device: Device) -> Session:
+    graph = executable.model.graph
+    if device.kind == "simulator" or not graph.outputs:
+        return SimulatorSession(graph, executable.options.micro_batches)
+    return PopartSession(executable, device)

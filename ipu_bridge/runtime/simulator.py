@@ -36,6 +36,7 @@ from ipu_bridge.dialect.values import (
     stored,
 )
 from ipu_bridge.errors import DeviceError
+from ipu_bridge.runtime.batching import one_by_one
 
 _BOUNDED = frozenset({"Sigmoid", "Tanh", "Erf", "HardSigmoid", "Softmax", "Sin", "Cos", "Softsign"})
 # These cannot pass the largest half if their operand does not.
@@ -45,7 +46,8 @@ _CARRY_INFINITY = (ELEMENTWISE | MOVEMENT | {"LogSoftmax", "MaxPool", "TopK", "C
 
 class SimulatorSession:
     @collection_paused()
-    def __init__(self, graph: ir.Graph) -> None:
+    def __init__(self, graph: ir.Graph, micro_batches: int = 1) -> None:
+        self._count, self._shapes = micro_batches, [dims(value) for value in graph.inputs]
         translation = Translation()
         self._inputs = [translation.input(value) for value in graph.inputs]
         for node in graph:
@@ -57,6 +59,13 @@ class SimulatorSession:
             raise device_error("load", error) from error
 
     def run(self, inputs: Sequence[_native.IArray]) -> list[Array]:
+        return (
+            self._run(inputs)
+            if self._count == 1
+            else one_by_one(self._run, inputs, self._shapes, self._count)
+        )
+
+    def _run(self, inputs: Sequence[_native.IArray]) -> list[Array]:
         if self._session is None:
             return []
         feeds = {name: array.numpy() for name, array in zip(self._inputs, inputs, strict=True)}

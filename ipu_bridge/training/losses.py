@@ -25,6 +25,10 @@ class Loss:
     name: str
     ignore_index: int = -100
 
+    @property
+    def has_labels(self) -> bool:
+        return self.name in LOSSES
+
     def __call__(self, g: Builder, outputs: Sequence[ir.Value]) -> ir.Value:
         y = outputs[0]
         if dtype(y).kind != "f" or 0 in dims(y) or (self.name == CROSS_ENTROPY and not rank(y)):
@@ -36,7 +40,7 @@ class Loss:
             y = g.cast(y, F32)
             if self.name == CROSS_ENTROPY:
                 return self._cross_entropy(g, y, _labels(g, I32, dims(y)[:-1]))
-            if self.name in LOSSES:
+            if self.has_labels:
                 y = self._elementwise(g, y, _labels(g, F32, dims(y)))
             return g.reduce("ReduceMean", g.reshape(y, [-1]), [0])
 

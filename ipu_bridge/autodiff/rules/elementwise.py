@@ -1,4 +1,4 @@
-"""Gradients of elementwise operators, at the result's shape; broadcasting is undone by the caller."""
+"""Gradients of elementwise operators, at the result's shape; the caller undoes broadcasting."""
 
 from __future__ import annotations
 

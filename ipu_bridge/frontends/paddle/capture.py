@@ -27,9 +27,16 @@ _TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-4}  # by bytes per element
 _TENSOR_TYPES = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
 
 
-def capture(layer: Any, example_inputs: Any, input_shapes: Any, ends: Sequence[str]) -> ir.Model:
+def capture(
+    layer: Any, example_inputs: Any, input_shapes: Any, ends: Sequence[str], training: bool = False
+) -> ir.Model:
+    """A capture for `training` is random, so it cannot be checked; check the other one first."""
     label = type(layer).__name__
-    with tempfile.TemporaryDirectory() as folder, _borrowed(layer), warnings.catch_warnings():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _borrowed(layer, training),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")
         prefix = Path(folder, "model")
         examples = named_examples(layer.forward, example_inputs, input_shapes)
@@ -47,7 +54,7 @@ def capture(layer: Any, example_inputs: Any, input_shapes: Any, ends: Sequence[s
             _save(layer, prefix, examples)
             captured = _arrays(paddle.jit.load(str(prefix))(*_tensors(probes).values()))
             del captured[len(captured) - len(probes) :]
-        if difference := _difference(captured, expected):
+        if not training and (difference := _difference(captured, expected)):
             cause = f"Paddle's export differs from the live layer: {difference}"
             way_out = (
                 "The export can drop in-place operations, and writes through a view or at a tensor "
@@ -85,7 +92,7 @@ class _FromList(paddle.nn.Layer):  # type: ignore[misc]
     def __init__(self, layer: Any, positional: int, keywords: list[str]) -> None:
         super().__init__()
         self.layer, self.positional, self.keywords = layer, positional, keywords
-        self.eval()
+        self.training = layer.training
 
     def forward(self, tensors: Any) -> Any:
         named = {name: tensors[self.positional + i] for i, name in enumerate(self.keywords)}
@@ -101,9 +108,14 @@ def _ports(layer: Any, inputs: Any, results: Any) -> list[Any]:
     return [paddle.assign(item) for item in items if isinstance(item, _TENSOR_TYPES)]
 
 
+def held_in_eval_mode(layer: Any) -> list[Any]:
+    """The sublayers that the user switched off within a layer that trains."""
+    return [part for part in layer.sublayers() if layer.training and not part.training]
+
+
 @contextlib.contextmanager
-def _borrowed(layer: Any) -> Iterator[None]:
-    """In eval mode and with plain `forward`s; afterwards every attribute is as it was."""
+def _borrowed(layer: Any, training: bool) -> Iterator[None]:
+    """In the mode asked for and with plain `forward`s; afterwards every attribute is as it was."""
     saved = [(part, dict(vars(part))) for part in layer.sublayers(include_self=True)]
     try:
         for part, attributes in saved:
@@ -111,7 +123,12 @@ def _borrowed(layer: Any) -> Iterator[None]:
             if function := getattr(attributes.get("forward"), "dygraph_function", None):
                 bound = function if inspect.ismethod(function) else function.__get__(part)
                 vars(part)["forward"] = bound
-        layer.eval()
+        resting = held_in_eval_mode(layer)
+        (layer.train if training else layer.eval)()
+        for part in resting:
+            part.training = False
+            if training and isinstance(part, paddle.nn.Dropout) and part.mode == "upscale_in_train":
+                part.p = 0.0  # the saved program would not show that it is off
         yield
     finally:
         for part, attributes in saved:
@@ -164,9 +181,8 @@ def _telling(example: Array) -> Array:
 
 
 def _tensors(arrays: Mapping[str, Array]) -> dict[str, Any]:
-    """In Paddle's own memory: its worker threads can deadlock when they release Python's."""
     to_paddle = from_numpy_like(paddle.zeros([]))
-    return {name: to_paddle(array.copy()).clone() for name, array in arrays.items()}
+    return {name: to_paddle(array) for name, array in arrays.items()}
 
 
 def _arrays(results: Any) -> list[Array]:

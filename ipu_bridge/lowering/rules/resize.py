@@ -11,10 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.dialect.builder import wrap_axis
-from ipu_bridge.dialect.values import F32, F64, I32, Array, dims, dtype, is_trainable, rank
+from ipu_bridge.dialect.values import F32, F64, I32, Array, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
-from ipu_bridge.lowering.traversal import run_time_leaves
 
 _CROP = "tf_crop_and_resize"
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
@@ -254,7 +253,7 @@ def _native_linear(
         if int(scale * a.size) != a.resized or (aligned and a.resized == 1 != scale * a.size):
             return None
         scales[a.index] = scale
-    if any(map(is_trainable, run_time_leaves(x))):  # PopART has no gradient for it
+    if g.training:  # PopART has no gradient for it
         return None
     modes = {"mode": "linear", "coordinate_transformation_mode": transformation}
     return g.op("Resize", x, [], scales, **modes)

@@ -1,0 +1,59 @@
+"""The PopART driver, which exists only if the Poplar SDK was enabled during the build.
+
+Whatever the SDK throws arrives as `ipu_bridge.DeviceError`. Long calls release the GIL.
+"""
+
+from ipu_bridge._native import IArray
+
+class Device:
+    ipus: int
+    tiles: int
+    architecture: str
+    def detach(self) -> None: ...
+
+def list_devices(ipus: int) -> list[Device]:
+    """Those of this size, free or not."""
+
+def try_acquire(ipus: int) -> Device | None: ...
+def try_acquire_assigned(ipus_per_replica: int) -> Device | None:
+    """The device that poprun set aside for this process."""
+
+def create_ipu_model(options: dict[str, str]) -> Device: ...
+
+class Settings:
+    batches_per_step: int
+    replicas: int
+    sharded: bool
+    pipelining: bool
+    constant_weights: bool
+    partials: str
+    cache_path: str
+    accumulation: int
+    recompute: bool
+    global_replicas: int
+    replica_offset: int
+
+class OptimizerSettings:
+    def __init__(
+        self, kind: str, values: dict[str, tuple[float, bool]], max_gradient_norm: float | None, /
+    ) -> None: ...
+
+class Session:
+    def __init__(
+        self,
+        model: bytes,
+        anchors: list[str],
+        device: Device,
+        settings: Settings,
+        optimizer: OptimizerSettings | None,
+        /,
+    ) -> None:
+        """Compiles the ONNX model. With an optimizer it trains, and the first anchor is the loss."""
+
+    def run(self, inputs: dict[str, IArray], outputs: dict[str, IArray]) -> None:
+        """Each buffer holds all the micro-batches of a step."""
+
+    def read_weights(self, weights: dict[str, IArray]) -> None: ...
+    def write_weights(self, weights: dict[str, IArray]) -> None: ...
+    def set_optimizer(self, optimizer: OptimizerSettings) -> None: ...
+    def set_seed(self, seed: int) -> None: ...

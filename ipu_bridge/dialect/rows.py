@@ -1,0 +1,76 @@
+"""Find where a graph mixes the rows of a batch, which must not happen if rows are split or padded.
+
+A value's batch is followed as its stride in the flattened tensor, so that it survives reshaping.
+Where it cannot be followed it is let go: what is found is certain, but not all may be found.
+"""
+
+from __future__ import annotations
+
+import math
+
+import onnx_ir as ir
+
+from ipu_bridge.dialect.operators import ELEMENTWISE
+from ipu_bridge.dialect.values import attributes, dims, rank, scalar
+
+_ALONG_AXIS = frozenset({"ArgMax", "ArgMin", "TopK", "Softmax", "LogSoftmax"})
+_MIXED = -1
+
+
+def node_that_mixes_rows(graph: ir.Graph, batch: int) -> ir.Node | None:
+    """Every input has `batch` rows along axis 0."""
+    strides = {value: math.prod(dims(value)[1:]) for value in graph.inputs if batch > 1}
+    for node in graph:
+        followed = [(i, v) for i, v in enumerate(node.inputs) if v is not None and v in strides]
+        if node.op_type == "Reshape":
+            strides.update((node.outputs[0], strides[value]) for _, value in followed)
+            continue
+        found: dict[ir.Value, set[int]] = {y: set() for y in node.outputs}
+        for index, value in followed:
+            for axis, size in enumerate(dims(value)):
+                within, rest = divmod(strides[value], math.prod(dims(value)[axis + 1 :]))
+                if rest or size % (within * batch):
+                    continue
+                for y in node.outputs:
+                    moved = _destination(node, index, value, axis, y)
+                    if moved == _MIXED:
+                        return node
+                    if moved is not None and dims(y)[moved : moved + 1] == (size,):
+                        found[y].add(within * math.prod(dims(y)[moved + 1 :]))
+        if any(len(places) > 1 for places in found.values()):  # each row meets every other
+            return node
+        strides.update((y, places.pop()) for y, places in found.items() if places)
+    moved_outputs = (
+        y for y in graph.outputs if strides.get(y, 0) not in (0, math.prod(dims(y)[1:]))
+    )
+    return next((y.producer() for y in moved_outputs), None)
+
+
+def _destination(node: ir.Node, index: int, x: ir.Value, axis: int, y: ir.Value) -> int | None:
+    """The axis of `y` that this axis of an operand becomes."""
+    op, attrs, from_end = node.op_type, attributes(node), axis - rank(x)
+    if op in ELEMENTWISE or (op == "Expand" and not index):
+        return rank(y) + from_end
+    if op == "Transpose":
+        return list(attrs["perm"]).index(axis)
+    if op in ("MatMul", "Gemm"):
+        is_transposed = index == 1 and attrs.get("transB")
+        if index < 2 and from_end == (-1 if not index or is_transposed else -2):
+            return _MIXED
+        return rank(y) + from_end + bool(is_transposed)
+    if op == "Gather":
+        if index:
+            return attrs["axis"] + axis
+        return (
+            None if axis == attrs["axis"] else axis if axis < attrs["axis"] else rank(y) + from_end
+        )
+    if op in ("LSTM", "GRU", "RNN"):
+        return _MIXED if (index, axis) == (0, 0) else rank(y) - 2 if axis == 1 else None
+    across = attrs.get("axes") or attrs.get("dimensions") or []
+    if op in _ALONG_AXIS or op == "CumSum":
+        across = [attrs["axis"] if op in _ALONG_AXIS else scalar(node.inputs[1])]
+    if op == "GroupNormalization" and axis:
+        return _MIXED
+    if axis in across or (op in ("Slice", "Split") and dims(y)[axis] == 1):
+        return _MIXED
+    return axis - sum(other < axis for other in across) * (rank(y) < rank(x))

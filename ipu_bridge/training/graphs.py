@@ -1,0 +1,80 @@
+"""The lowered graph of one training or evaluation step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from ipu_bridge.autodiff.backward import Backward, differentiate
+from ipu_bridge.autodiff.optimizers import Optimizer
+from ipu_bridge.dialect.values import F32, Array, Dims, dims, is_trainable, new_value
+from ipu_bridge.errors import OptionError
+from ipu_bridge.executable.executable import Executable
+from ipu_bridge.executable.signature import Signature
+from ipu_bridge.lowering.pipeline import lower
+from ipu_bridge.lowering.training import Training
+from ipu_bridge.options import Options
+from ipu_bridge.planner.plan import Plan
+from ipu_bridge.planner.stages import TrainingLoad
+from ipu_bridge.training.losses import Loss
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train, as opposed to how to compile."""
+
+    loss: Loss
+    optimizer: Optimizer
+    accumulation: int
+    loss_scale: float
+    recompute: bool
+
+
+@dataclass(frozen=True)
+class StepGraph:
+    """The executable's one output is the loss; its last input is the labels, if the loss has any."""
+
+    executable: Executable
+    variables: Mapping[str, ir.Value]  # by the source's names
+    seed: ir.Value  # the gradient of the loss: its scale
+    backward: Backward | None
+
+    @property
+    def graph(self) -> ir.Graph:
+        return self.executable.model.graph
+
+    @property
+    def gradients(self) -> dict[str, ir.Value]:
+        found = self.backward.gradients if self.backward else {}
+        return {name: found[value] for name, value in self.variables.items() if value in found}
+
+
+def step_graph(
+    source: ir.Model,
+    shapes: Mapping[str, Dims],
+    constants: Mapping[str, Array],
+    options: Options,
+    recipe: Recipe,
+    training: Training,
+) -> StepGraph:
+    lowered = lower(source, shapes, constants, options, training)
+    graph = lowered.model.graph
+    variables = {v.meta["trainable"]: v for v in graph.initializers.values() if is_trainable(v)}
+    (loss,), backward, load = graph.outputs, None, None
+    seed = new_value(F32, dims(loss), "loss scale")
+    if training.evaluating:
+        options = replace(options, replicas=1)
+    else:
+        backward = differentiate(graph, {loss: seed}, list(variables.values()))
+        if not backward.gradients:
+            raise OptionError(
+                "No weight gets a gradient: the loss does not depend smoothly on any."
+            )
+        load = TrainingLoad(recipe.optimizer.moments, recipe.accumulation, recipe.recompute)
+    plan = Plan(graph, options, backward, load)
+    plan.place()
+    signature = Signature.of_ports(lowered.inputs, lowered.outputs)
+    executable = Executable(lowered.model, signature, options, lowered.layers, plan.report())
+    return StepGraph(executable, variables, seed, backward)

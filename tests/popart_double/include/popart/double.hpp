@@ -1,0 +1,230 @@
+// The PopART calls that the driver uses. Each is handed to tests/popart_double/backend.py.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+namespace popart {
+
+namespace py = pybind11;
+using TensorId = std::string;
+using Shape = std::vector<std::int64_t>;
+using Strings = std::map<std::string, std::string>;
+
+enum class DataType { BOOL, INT8, INT16, INT32, UINT8, UINT16, UINT32, FLOAT16, FLOAT };
+enum class SyncPattern { Full };
+enum class ReductionType { Sum, Mean };
+enum class VirtualGraphMode { Off, Manual };
+enum class RecomputationType { None, Standard, Pipeline };
+enum class SGDAccumulatorAndMomentum { Combined, Separate };
+enum class AdamMode { Adam };
+enum class WeightDecayMode { Decay, L2Regularization };
+
+struct error : std::runtime_error { using std::runtime_error::runtime_error; };
+struct memory_allocation_err : error { using error::error; };
+struct PoplarError : std::runtime_error { using std::runtime_error::runtime_error; };
+
+// `body` gets the backend, with the GIL held. What the backend raises becomes the SDK's exception.
+template <class Body> auto call(Body body) {
+  py::gil_scoped_acquire held;
+  try {
+    return body(py::module_::import("tests.popart_double.backend").attr("current"));
+  } catch (py::error_already_set &raised) {
+    const std::string message = py::str(raised.value());
+    if (raised.matches(PyExc_MemoryError))
+      throw memory_allocation_err(message);
+    if (raised.matches(PyExc_OSError))
+      throw PoplarError(message);
+    throw error(message);
+  }
+}
+
+template <class Result = void, class... Arguments> Result invoke(const char *name, Arguments... arguments) {
+  return call([&](py::object backend) { return backend.attr(name)(arguments...).template cast<Result>(); });
+}
+
+struct IArray {
+  virtual ~IArray() = default;
+  virtual void *data() = 0;
+  virtual DataType dataType() const = 0;
+  virtual std::size_t rank() const = 0;
+  virtual std::int64_t dim(std::size_t) const = 0;
+  virtual std::size_t nelms() const = 0;
+  virtual const Shape shape() const = 0;
+};
+
+using Buffer = std::tuple<std::uintptr_t, int, Shape>; // address, DataType, shape
+using Buffers = std::map<TensorId, Buffer>;
+
+struct StepIO {
+  StepIO(std::map<TensorId, IArray &> in, std::map<TensorId, IArray &> out) : inputs(describe(in)), outputs(describe(out)) {}
+  static Buffers describe(const std::map<TensorId, IArray &> &arrays) {
+    Buffers found;
+    for (const auto &[name, array] : arrays) {
+      Shape shape;
+      for (std::size_t axis = 0; axis < array.rank(); ++axis)
+        shape.push_back(array.dim(axis));
+      if (shape != array.shape())
+        throw error("dim() and shape() disagree");
+      found[name] = {reinterpret_cast<std::uintptr_t>(array.data()), int(array.dataType()), shape};
+    }
+    return found;
+  }
+  Buffers inputs, outputs;
+};
+
+struct TensorInfo {
+  DataType dataType() const { return DataType(fields.first); }
+  std::int64_t nelms() const {
+    std::int64_t count = 1;
+    for (auto size : fields.second)
+      count *= size;
+    return count;
+  }
+  std::pair<int, Shape> fields;
+};
+
+struct MutableVoidData { void *data; TensorInfo info; };
+
+struct WeightsIO {
+  void insert(TensorId name, MutableVoidData weight) {
+    buffers[name] = {reinterpret_cast<std::uintptr_t>(weight.data), weight.info.fields.first, weight.info.fields.second};
+  }
+  Buffers buffers;
+};
+
+struct DeviceInfo {
+  int getNumIpus() const { return invoke<int>("device_field", id, "ipus"); }
+  int getTilesPerIPU() const { return invoke<int>("device_field", id, "tiles"); }
+  std::string getIpuVersion() const { return invoke<std::string>("device_field", id, "architecture"); }
+  void detach() { invoke("detach", id); }
+  int id;
+};
+
+struct DeviceManager {
+  using Device = std::shared_ptr<DeviceInfo>;
+  static DeviceManager &createDeviceManager() {
+    static DeviceManager manager;
+    return manager;
+  }
+  static Device wrap(int id) { return id < 0 ? nullptr : std::make_shared<DeviceInfo>(DeviceInfo{id}); }
+  std::vector<Device> enumerateDevices(SyncPattern, int ipus) {
+    std::vector<Device> found;
+    for (int id : invoke<std::vector<int>>("enumerate", ipus))
+      found.push_back(wrap(id));
+    return found;
+  }
+  Device tryAcquireAvailableDevice(int ipus) { return wrap(invoke<int>("try_acquire", ipus)); }
+  Device tryAcquireDeviceById(int id) { return wrap(invoke<int>("try_acquire_by_id", id)); }
+  Device createIpuModelDevice(const Strings &options) { return wrap(invoke<int>("create_ipu_model", options)); }
+};
+
+struct AnchorReturnType {
+  explicit AnchorReturnType(std::string name) : name(name) {}
+  std::string name;
+};
+
+struct DataFlow {
+  DataFlow(int batches, std::vector<TensorId> anchors, const AnchorReturnType &type) : fields(batches, anchors, type.name) {}
+  std::tuple<int, std::vector<TensorId>, std::string> fields;
+};
+
+struct InputShapeInfo {};
+
+// With PopART's defaults.
+struct SessionOptions {
+  bool enableStableNorm = false, constantWeights = true, enableReplicatedGraphs = false,
+       enablePipelining = false, enableGradientAccumulation = false, enableEngineCaching = false,
+       enableDistributedReplicatedGraphs = false;
+  std::int64_t replicatedGraphCount = 1, accumulationFactor = 1, globalReplicationFactor = 1, globalReplicaOffset = 0;
+  std::string partialsTypeMatMuls, cachePath = "session_cache";
+  Strings convolutionOptions;
+  ReductionType accumulationAndReplicationReductionType = ReductionType::Sum;
+  VirtualGraphMode virtualGraphMode = VirtualGraphMode::Off;
+  RecomputationType autoRecomputation = RecomputationType::None;
+
+  py::dict toPython() const {
+    py::dict found;
+#define COPY(name) found[#name] = name
+    COPY(enableStableNorm); COPY(constantWeights); COPY(enableReplicatedGraphs); COPY(enablePipelining);
+    COPY(enableGradientAccumulation); COPY(enableEngineCaching); COPY(enableDistributedReplicatedGraphs);
+    COPY(replicatedGraphCount); COPY(accumulationFactor); COPY(globalReplicationFactor);
+    COPY(globalReplicaOffset); COPY(partialsTypeMatMuls); COPY(cachePath); COPY(convolutionOptions);
+#undef COPY
+    found["reduction"] = std::array{"Sum", "Mean"}[int(accumulationAndReplicationReductionType)];
+    found["virtualGraphMode"] = std::array{"Off", "Manual"}[int(virtualGraphMode)];
+    found["autoRecomputation"] = std::array{"None", "Standard", "Pipeline"}[int(autoRecomputation)];
+    return found;
+  }
+};
+
+struct ClipNormSettings {
+  static ClipNormSettings clipAllWeights(float norm) { return {norm}; }
+  float norm;
+};
+
+struct Optimizer {
+  using Values = std::map<std::string, std::pair<float, bool>>;
+  using Clipping = std::vector<ClipNormSettings>;
+  Optimizer(std::string kind, const Values &values, const Clipping &clipping) : fields(kind, values, clipping.empty() ? 0 : clipping[0].norm) {}
+  virtual ~Optimizer() = default;
+  std::tuple<std::string, Values, float> fields;
+};
+
+struct SGD : Optimizer {
+  SGD(const Values &values, const Clipping &clipping, SGDAccumulatorAndMomentum mode, DataType, DataType)
+      : Optimizer(std::array{"SGD/Combined", "SGD/Separate"}[int(mode)], values, clipping) {}
+};
+
+struct Adam : Optimizer {
+  Adam(const Values &values, AdamMode, WeightDecayMode decay, DataType, DataType, DataType, const Clipping &clipping)
+      : Optimizer(std::array{"Adam/Decay", "Adam/L2Regularization"}[int(decay)], values, clipping) {}
+};
+
+struct Session {
+  virtual ~Session() = default;
+  void prepareDevice() { invoke("session", id, "prepare"); }
+  void weightsFromHost() { invoke("session", id, "weights_from_host"); }
+  void weightsToHost() { invoke("session", id, "weights_to_host"); }
+  void readWeights(const WeightsIO &io) { invoke("session", id, "read_weights", io.buffers); }
+  void writeWeights(const WeightsIO &io) { invoke("session", id, "write_weights", io.buffers); }
+  void setRandomSeed(std::uint64_t seed) { invoke("session", id, "set_seed", seed); }
+  void run(StepIO &io) { invoke("session", id, "run", io.inputs, io.outputs); }
+  TensorInfo getInfo(TensorId name) const { return {invoke<std::pair<int, Shape>>("session", id, "info", name)}; }
+
+  template <class Made, class... Training>
+  static std::unique_ptr<Made> create(const std::string &model, const DataFlow &flow, const DeviceInfo &device,
+                                      const SessionOptions &options, Training... training) {
+    auto made = std::make_unique<Made>();
+    made->id = call([&](py::object backend) {
+      return backend.attr("create_session")(py::bytes(model), flow.fields, device.id, options.toPython(), training...).template cast<int>();
+    });
+    return made;
+  }
+  int id = -1;
+};
+
+struct InferenceSession : Session {
+  static auto createFromOnnxModel(const std::string &model, const DataFlow &flow, std::shared_ptr<DeviceInfo> device,
+                                  const InputShapeInfo &, const SessionOptions &options) {
+    return create<InferenceSession>(model, flow, *device, options);
+  }
+};
+
+struct TrainingSession : Session {
+  static auto createFromOnnxModel(const std::string &model, const DataFlow &flow, const TensorId &loss,
+                                  const Optimizer &optimizer, std::shared_ptr<DeviceInfo> device,
+                                  const InputShapeInfo &, const SessionOptions &options) {
+    return create<TrainingSession>(model, flow, *device, options, loss, optimizer.fields);
+  }
+  void updateOptimizerFromHost(const Optimizer *optimizer) { invoke("session", id, "update_optimizer", optimizer->fields); }
+};
+
+} // namespace popart

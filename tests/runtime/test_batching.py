@@ -1,0 +1,154 @@
+"""Joined micro-batches, batch_size, out=, close and preprocess."""
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import ipu_bridge
+from ipu_bridge import Preprocess
+from ipu_bridge.cli import main
+from tests.support import assert_close, lowered_graph, normal, onnx_runtime, parse
+
+W = normal(4, 4)
+LINEAR = parse("g (float[N, 4] x) => (y) { y = MatMul(x, w) }", w=W)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 6, 13])
+def test_batch_size_takes_any_rows_with_one_compile(rows):
+    model = parse("g (int64[N, 2] x) => (y) { y = Div(n, x) }", n=np.array(100))
+    compiled, x = (
+        ipu_bridge.compile(model, batch_size=3, batches_per_step=2),
+        np.arange(1, 2 * rows + 1).reshape(-1, 2),
+    )
+    assert_close(compiled(x), 100 // x)  # padding with zeros would stop the run
+    assert compiled.signature.inputs[0].shape == (3, 2)
+
+
+def test_micro_batches_are_joined_along_axis_0_which_scalars_gain():
+    model = parse(
+        "g (float[2, 4] x, float k) => (y, total) { y = Mul(x, k) total = ReduceSum<keepdims = 0>(y) }"
+    )
+    compiled, x, k = (
+        ipu_bridge.compile(model, batches_per_step=3, replicas=2),
+        normal(12, 4),
+        normal(6),
+    )
+    expected = x * k.repeat(2)[:, None]
+    assert_close(compiled(x, k)[0], expected)
+    assert_close(compiled(x, k)[1], expected.reshape(6, -1).sum(1))
+    with pytest.raises(ipu_bridge.InputError, match=r"\(12, 4\).*6 micro-batches"):
+        compiled(x[:2], k)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "[mix] y = Softmax<axis = 0>(x)",
+        "[mix] m = ReduceMean(x, zero) y = Sub(x, m)",
+        "t = Transpose(x) [mix] y = MatMul(x, t)",
+        "t = Transpose(x) r = Reshape(t, flat) s = Relu(r) [mix] m = ReduceMax(s) y = Div(x, m)",
+        "[mix] y = Transpose(x)",
+    ],
+)
+def test_batch_size_refuses_a_model_that_mixes_rows(body):
+    with pytest.raises(ipu_bridge.CompileError, match=r"'mix'.*mixes the rows"):
+        ipu_bridge.compile(
+            parse(f"g (float[N, 4] x) => (y) {{ {body} }}", zero=[0], flat=[-1]), batch_size=4
+        )
+
+
+def test_batch_size_accepts_attention_and_refuses_other_shapes():
+    model = parse(
+        """g (float[N, 4, 4] x) => (y) { s = Transpose<perm = [1, 0, 2]>(x) p = MatMul(s, w)
+        q = Transpose<perm = [1, 0, 2]>(p) k = Transpose<perm = [1, 2, 0]>(p) a = MatMul(q, k)
+        b = Softmax(a) y = MatMul(b, x) }""",
+        w=W,
+    )
+    x = normal(6, 4, 4)
+    assert_close(ipu_bridge.compile(model, batch_size=4)(x), onnx_runtime(model, {"x": x})[0])
+    with pytest.raises(ipu_bridge.OptionError, match="free first dimension"):
+        ipu_bridge.compile(parse("g (float[1, 4] x) => (y) { y = Relu(x) }"), batch_size=2)
+    with pytest.raises(ipu_bridge.CompileError, match="first axis"):
+        ipu_bridge.compile(parse("g (float[N, 4] x) => (y) { y = ReduceSum(x) }"), batch_size=2)
+
+
+def test_out_buffers_are_filled_and_returned():
+    model, x, wide = ipu_bridge.compile(LINEAR), normal(3, 4), np.zeros((3, 8), np.float32)
+    strided = wide[:, ::2]
+    assert model(x, out=strided) is strided
+    assert_close(wide[:, ::2], x @ W)
+    expected = x @ W
+    assert model.run({"x": x}, out={"y": x})["y"] is x
+    assert_close(x, expected)
+    for wrong in (wide, np.zeros((3, 4)), np.broadcast_to(np.float32(0), (3, 4)), (x, x), [0]):
+        with pytest.raises(ipu_bridge.InputError):
+            model(x, out=wrong)
+
+
+def test_a_closed_model_says_so():
+    with ipu_bridge.compile(LINEAR) as model:
+        model(W)
+    model.close()
+    with pytest.raises(ipu_bridge.Error, match="closed"):
+        model(W)
+
+
+IMAGE = parse("g (float[N, 3, 2, 5] x) => (y) { y = Neg(x) }", opset=11)
+BYTES = np.random.default_rng(0).integers(0, 256, (1, 3, 2, 5), np.uint8)
+MEAN, STD = np.reshape([0.4, 0.5, 0.6], (3, 1, 1)), np.reshape([0.1, 0.2, 0.3], (3, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("preprocess", "given", "real"),
+    [
+        ("0..1", BYTES, BYTES / 255),
+        ({"x": "-1..1"}, BYTES, BYTES / 127.5 - 1),
+        (Preprocess(mean=MEAN, std=STD), BYTES, (BYTES / 255 - MEAN) / STD),
+        (
+            Preprocess("0..255", MEAN, layout="nhwc_to_nchw", reverse_channels=True),
+            BYTES.transpose(0, 2, 3, 1),
+            BYTES[:, ::-1] - MEAN,
+        ),
+    ],
+)
+def test_images_cross_as_bytes(preprocess, given, real):
+    model = ipu_bridge.compile(IMAGE, preprocess=preprocess, example_inputs=given)
+    assert_close(model(given), -real.astype(np.float32))
+    assert lowered_graph(model).inputs[0].dtype.name == "UINT8"
+
+
+@pytest.mark.parametrize(("zero", "offset"), [(np.int8(-3), 128), (np.uint8(7), 0)])
+def test_the_models_own_quantisation(zero, offset):
+    model = parse(
+        "g (float[1, 3, 2, 5] x) => (y) { q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }",
+        s=0.02,
+        z=zero,
+    )
+    expected = (BYTES.astype(np.float32) - offset - zero) * np.float32(0.02)
+    assert_close(ipu_bridge.compile(model, preprocess="quantized")(BYTES), expected)
+
+
+@pytest.mark.parametrize(
+    "preprocess", ["quantized", "unit", {"z": "0..1"}, Preprocess(mean=[1, 2, 3, 4])]
+)
+def test_a_conversion_that_does_not_fit_is_refused(preprocess):
+    with pytest.raises(ipu_bridge.OptionError, match="preprocess"):
+        ipu_bridge.compile(IMAGE, preprocess=preprocess)
+
+
+def test_the_command_takes_images_as_they_are_saved(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(IMAGE, "m.onnx")
+    picture, upright = Image.fromarray(BYTES[0].transpose(1, 2, 0)), Image.Exif()
+    upright[0x0112] = 6
+    picture.save("plain.png")
+    picture.convert("RGBA").save("alpha.PNG")
+    picture.transpose(Image.Transpose.ROTATE_90).save("turned.png", exif=upright)
+    Image.fromarray(np.full((9, 9), 0x8080, np.uint16)).save("deep.png")
+    files = ["plain.png", "alpha.PNG", "turned.png", "deep.png"]
+    assert main(["run", "m.onnx", *files, "--preprocess", "0..255", "-o", "y.npy"]) == 0
+    expected = np.concatenate([BYTES] * 3 + [np.full_like(BYTES, 128)])
+    assert_close(np.load("y.npy"), -expected.astype(np.float32))
+    assert main(["run", "m.onnx", "plain.png"]) == 2
+    assert "--preprocess" in capsys.readouterr().err
