@@ -28,6 +28,10 @@ class DeviceError(Error, RuntimeError):
     """The device is missing, or failed while loading or running a graph."""
 
 
+class StoppedOnData(DeviceError):
+    """A run stopped because of its inputs' values; the device is fine."""
+
+
 class TrainingError(Error, RuntimeError):
     """Training cannot go on: the loss is not finite, or another process is gone."""
 

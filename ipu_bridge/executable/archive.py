@@ -42,8 +42,8 @@ _ZIP64_EXTRA_BYTES = 20
 _PADDING_FIELD = 0xD935  # the extra field that zipalign uses
 _DAMAGE = (
     zipfile.BadZipFile, zlib.error, struct.error, DecodeError, ir.serde.SerdeError, CompileError,
-    OptionError, ArithmeticError, EOFError, LookupError, OSError, RuntimeError, TypeError, ValueError,
-    AttributeError,
+    OptionError, ArithmeticError, EOFError, LookupError, OSError, RuntimeError, TypeError,
+    ValueError, AttributeError,
 )  # fmt: skip
 
 

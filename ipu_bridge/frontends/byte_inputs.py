@@ -17,7 +17,8 @@ _FACTOR_AND_SHIFT = {"0..1": (1 / 255, 0), "-1..1": (2 / 255, -1), "0..255": (1,
 def take_bytes(graph: ir.Graph, name: str, preprocess: Preprocess) -> None:
     """The nodes used here mean the same in every opset."""
     position, real = next((i, v) for i, v in enumerate(graph.inputs) if v.name == name)
-    shape, nodes = None if real.shape is None else list(real.shape), []
+    shape: list[Any] | None = None if real.shape is None else list(real.shape)
+    nodes: list[ir.Node] = []
     factor, shift = _FACTOR_AND_SHIFT.get(preprocess.scale) or _own_quantization(real)
     mean, std = np.array(preprocess.mean), np.array(preprocess.std)
     factors, shifts, axis = factor / std, (shift - mean) / std, 0

@@ -67,7 +67,7 @@ class _Reader:
         self._quantized = False
 
     def model(self, data: memoryview) -> ir.Model:
-        _need(data[:4] == b"MAIX", "the magic bytes MAIX are missing")
+        _need(bytes(data[:4]) == b"MAIX", "the magic bytes MAIX are missing")
         _, kind, _, inputs, outputs, count, self._memory_size, _, *ports = _HEADER.unpack_from(data)
         _need(inputs != 256, "the numbers are big-endian; convert the model as little-endian")
         _need(

@@ -155,8 +155,8 @@ def backward_kernels(node: ir.Node, wanted: Collection[int]) -> list[Kernel]:
     op, inputs, y = node.op_type, operands(node), node.outputs[0]
     x, itemsize = inputs[0], dtype(inputs[0]).itemsize
     if op in ("MatMul", "Gemm", "Conv", "ConvTranspose"):
-        bias = [Reduction(size(y), size(inputs[-1]), itemsize)]
-        passes = [*_product_gradients(_product(node), size(x), size(y)), *bias]
+        bias = Reduction(size(y), size(inputs[-1]), itemsize)
+        passes: list[Kernel] = [*_product_gradients(_product(node), size(x), size(y)), bias]
         return [passes[index] for index in wanted]
     if op in _CELLS:
         step = _time_step(node)

@@ -46,7 +46,11 @@ class TensorEstimate(NamedTuple):
     ipu: int
 
 
-_ROWS = {"ipus": IpuEstimate, "layers": LayerEstimate, "largest_tensors": TensorEstimate}
+_ROWS: dict[str, Any] = {
+    "ipus": IpuEstimate,
+    "layers": LayerEstimate,
+    "largest_tensors": TensorEstimate,
+}
 _TOTALS = ("fits", "num_ipus", "memory_bytes", "peak_tile_bytes", "latency_s", "throughput")
 
 
@@ -107,7 +111,7 @@ class Report:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Report:
-        rows = {
+        rows: dict[str, Any] = {
             name: tuple(kind(*(row[key] for key in kind._fields)) for row in data[name])
             for name, kind in _ROWS.items()
         }

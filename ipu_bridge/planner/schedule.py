@@ -55,7 +55,8 @@ def _weights_late(steps: Sequence[Step], needs: dict[Step, list[Step]]) -> list[
     order: dict[Step, None] = {}
     for step in steps:
         if step not in from_weights:
-            due, pending = set(), [step]
+            due: set[Step] = set()
+            pending = [step]
             while pending:
                 fresh = {s for s in needs[pending.pop()] if s not in order} - due
                 due |= fresh

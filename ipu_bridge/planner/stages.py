@@ -37,7 +37,7 @@ def code_bytes(step: Step, model: CostModel) -> Iterator[tuple[Hashable, float]]
     """Per tile, by what shares it: equal kernels are outlined, and a kind shares vertex code."""
     c, all_tiles = model.constants, model.target.tiles
     for kernel in dict.fromkeys(step.kernels):
-        share, kind = model.of(kernel).tiles / all_tiles, type(kernel)
+        share, kind = model.of(kernel).tiles / all_tiles, type(kernel).__name__
         exchanges = 0.25 if isinstance(kernel, Map) else 1
         yield (kind, kernel), c.code_per_kernel * exchanges  # idle tiles join in too
         yield (step, kind, kernel), c.code_per_call * exchanges

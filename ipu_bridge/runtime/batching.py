@@ -66,7 +66,8 @@ def one_by_one(
 
 def in_steps(run: Run, inputs: Sequence[IArray], step_rows: int) -> list[Array]:
     """Any number of rows. The padding repeats the last, since zeros need not be valid input."""
-    rows, results = inputs[0].dim(0), []
+    rows = inputs[0].dim(0)
+    results: list[Array] = []
     if rows == step_rows:
         return run(inputs)
     if not rows:

@@ -35,7 +35,7 @@ from ipu_bridge.dialect.values import (
     origins,
     stored,
 )
-from ipu_bridge.errors import DeviceError
+from ipu_bridge.errors import DeviceError, StoppedOnData
 from ipu_bridge.runtime.batching import one_by_one
 
 _BOUNDED = frozenset({"Sigmoid", "Tanh", "Erf", "HardSigmoid", "Softmax", "Sin", "Cos", "Softsign"})
@@ -81,7 +81,7 @@ def device_error(action: str, error: Exception) -> DeviceError:
         label, cause = found.groups()
         if "out of data bounds" in cause or "out of range" in cause.lower():
             cause = "an index is outside its axis. An IPU would give arbitrary values there."
-        return DeviceError(f"The simulator stopped at {label}: {cause}")
+        return StoppedOnData(f"The simulator stopped at {label}: {cause}")
     return DeviceError(f"The simulator cannot {action} the graph: {text}")
 
 

@@ -34,7 +34,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class StepGraph:
-    """The executable's one output is the loss; its last input is the labels, if the loss has any."""
+    """The executable's one output is the loss; its last input is the labels, if there are any."""
 
     executable: Executable
     variables: Mapping[str, ir.Value]  # by the source's names

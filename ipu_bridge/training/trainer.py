@@ -89,7 +89,7 @@ class Trainer(frontends.Provider):
         one_of("precision", precision, ("fp32", "fp16"))
         if not isinstance(optimizer, Optimizer) or not isinstance(loss, str):
             raise OptionError(
-                f"optimizer must be ipu_bridge's SGD, Adam or AdamW, and loss a name, such as {LOSSES}."
+                f"optimizer must be our SGD, Adam or AdamW, and loss a name such as {LOSSES}."
             )
         if loss_scale is None:
             loss_scale = _HALF_LOSS_SCALE if precision == "fp16" else 1
@@ -155,7 +155,7 @@ class Trainer(frontends.Provider):
         return processes().size
 
     def shard(self, rows: _Rows) -> _Rows:
-        """This process's share of an array or list. The shares are equal, so a few rows may be left."""
+        """This process's share of an array or list. Shares are equal, so a few rows may be left."""
         return rows[self.rank : len(rows) - len(rows) % self.world_size : self.world_size]  # type: ignore[return-value]
 
     def step(self, inputs: Any, labels: Any = None) -> float:
@@ -247,7 +247,7 @@ class Trainer(frontends.Provider):
         return True
 
     def save_checkpoint(self, path: StrPath) -> None:
-        """Weights, optimizer state and step count, written atomically by the first process alone."""
+        """Weights, optimizer state and step count, written atomically by the first process."""
         if self.rank == 0:
             self._engine.state().save(path)
 

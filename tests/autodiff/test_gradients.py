@@ -54,17 +54,32 @@ CASES = [
     ["Split", X, Const([1, 3]), {"axis": 1, "outputs": 2}],
     ["Slice", IMAGE, Const([4, 1]), Const([0, 6]), Const([2, 3]), Const([-2, 3])],
     *(["Pad", X, Const([1, 2, 0, 1]), {"mode": mode}] for mode in ("constant", "reflect", "edge")),
-    *(["Resize", IMAGE, None, Const([1, 1, 2, 3.0]), {"mode": mode}] for mode in ("nearest", "linear")),
+    *(
+        ["Resize", IMAGE, None, Const([1, 1, 2, 3.0]), {"mode": mode}]
+        for mode in ("nearest", "linear")
+    ),
     ["Gather", IMAGE, Const(ROWS), {"axis": 1}],
-    *(["ScatterElements", X, Const(ROWS), normal(1, 4), {"reduction": r}] for r in ("none", "add", "max")),
+    *(
+        ["ScatterElements", X, Const(ROWS), normal(1, 4), {"reduction": r}]
+        for r in ("none", "add", "max")
+    ),
     ["MatMul", normal(2, 1, 3, 4), normal(3, 4, 2)],
     ["Gemm", X, normal(4, 2), normal(2)],
     ["Gemm", X, normal(2, 4), {"transB": 1}],
     ["Conv", IMAGE, normal(3, 4, 3, 2), normal(3), {"pads": [1, 0, 2, 1], "strides": [2, 3]}],
     ["Conv", IMAGE, normal(6, 2, 2, 2), {"group": 2, "dilations": [2, 3], "strides": [2, 1]}],
     ["Conv", IMAGE[0], normal(5, 1, 3), {"group": 5, "pads": [1, 1]}],
-    ["ConvTranspose", IMAGE, normal(4, 3, 3, 2), normal(6), {"group": 2, "strides": [2, 3], "pads": [1, 0, 0, 1], "output_padding": [1, 2]}],
-    *([op, DISTINCT, {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}] for op in ("MaxPool", "AveragePool")),
+    [
+        "ConvTranspose",
+        IMAGE,
+        normal(4, 3, 3, 2),
+        normal(6),
+        {"group": 2, "strides": [2, 3], "pads": [1, 0, 0, 1], "output_padding": [1, 2]},
+    ],
+    *(
+        [op, DISTINCT, {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 1, 1]}]
+        for op in ("MaxPool", "AveragePool")
+    ),
     *([op, DISTINCT] for op in ("GlobalMaxPool", "GlobalAveragePool")),
     ["LayerNormalization", X, normal(4), normal(4, seed=1)],
     ["GroupNormalization", IMAGE, normal(4), normal(4, seed=1), {"num_groups": 2, "opset": 21}],
@@ -72,7 +87,7 @@ CASES = [
     recurrent("LSTM", 4, 2),
     recurrent("GRU", 3, 1),
     recurrent("GRU", 3, 1, linear_before_reset=1),
-]  # fmt: skip
+]
 
 
 def with_loss(case):

@@ -27,7 +27,7 @@ def test_batch_size_takes_any_rows_with_one_compile(rows):
 
 def test_micro_batches_are_joined_along_axis_0_which_scalars_gain():
     model = parse(
-        "g (float[2, 4] x, float k) => (y, total) { y = Mul(x, k) total = ReduceSum<keepdims = 0>(y) }"
+        "g (float[2, 4] x, float k) => (y, s) { y = Mul(x, k) s = ReduceSum<keepdims = 0>(y) }"
     )
     compiled, x, k = (
         ipu_bridge.compile(model, batches_per_step=3, replicas=2),
@@ -121,7 +121,8 @@ def test_images_cross_as_bytes(preprocess, given, real):
 @pytest.mark.parametrize(("zero", "offset"), [(np.int8(-3), 128), (np.uint8(7), 0)])
 def test_the_models_own_quantisation(zero, offset):
     model = parse(
-        "g (float[1, 3, 2, 5] x) => (y) { q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }",
+        "g (float[1, 3, 2, 5] x) => (y) {"
+        "q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }",
         s=0.02,
         z=zero,
     )

@@ -14,7 +14,8 @@ from tests.support import normal, parse
 
 
 def main(folder, fate=""):
-    text = "g (float[N, 6] x) => (y) { a = Gemm(x, w, b) h = Tanh(a) d = Dropout(h, ratio) y = MatMul(d, v) }"
+    text = """g (float[N, 6] x) => (y) {
+        a = Gemm(x, w, b) h = Tanh(a) d = Dropout(h, ratio) y = MatMul(d, v) }"""
     own = int(os.environ.get("PMI_RANK", 0))  # ranks start apart, as fresh layers would
     weights = {"w": normal(6, 8, seed=own), "b": normal(8), "v": normal(8, 3)}
     model = parse(text, ratio=float(os.environ.get("RATIO", 0)), **weights)

@@ -19,9 +19,16 @@ def net(middle="d = Relu(a)", rows="N", **more):
 
 
 NORMED = net(
-    "n = BatchNormalization(a, scale, shift, mean, variance) e = Add(n, tiny) m = Where(mask, e, a) d = Dropout(m, half)",
-    scale=normal(6), shift=normal(6), mean=normal(6), variance=abs(normal(6)), tiny=[1e-3], half=0.5, mask=normal(6) > 0,
-)  # fmt: skip
+    "n = BatchNormalization(a, scale, shift, mean, variance) e = Add(n, tiny) "
+    "m = Where(mask, e, a) d = Dropout(m, half)",
+    scale=normal(6),
+    shift=normal(6),
+    mean=normal(6),
+    variance=abs(normal(6)),
+    tiny=[1e-3],
+    half=0.5,
+    mask=normal(6) > 0,
+)
 
 
 def trainer(model=None, optimizer=None, **options):

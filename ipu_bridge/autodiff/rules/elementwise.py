@@ -45,7 +45,7 @@ def _swish(g: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
 
 
 # dy/dx from x and y. Where either would do, y lets the forward pass overwrite x.
-_SLOPES: dict[str, Callable[..., ir.Value]] = {
+_SLOPES: dict[str, Any] = {
     "Abs": lambda g, x, y: g.op("Sign", x),
     "Acos": lambda g, x, y: _over_root(g, -1, g.sub(1, _square(g, x))),
     "Acosh": lambda g, x, y: _over_root(g, 1, g.sub(_square(g, x), 1)),

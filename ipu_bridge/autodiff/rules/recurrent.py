@@ -22,7 +22,8 @@ class _Layer:
     def __init__(self, g: Builder, n: Forward, size: int) -> None:
         self.g, self.n, self.size = g, n, size
         self.steps, self.batch, features = dims(n.x)
-        _, weights, recurrence, bias, _, hidden, memory = (*n.inputs, *[None] * 6)[:7]
+        weights, recurrence = n.inputs[1:3]
+        bias, _, hidden, memory = (*n.inputs[3:], *[None] * 4)[:4]
         self.x, self.y = g.reshape(n.x, [-1, features]), g.reshape(n.y, [-1, size])
         self.weights = g.reshape(weights, [-1, features])
         self.recurrence = g.reshape(recurrence, [-1, size])
