@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ipu_bridge.serving.client import connect
     from ipu_bridge.training.trainer import Trainer
 
+__version__ = "0.1.0"
 __all__ = [
     "SGD",
     "Adam",

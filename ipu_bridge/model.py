@@ -7,10 +7,10 @@ import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from ipu_bridge.calling import Callee
-from ipu_bridge.dialect.values import Array
+from ipu_bridge.dialect.values import Array, Dims
 from ipu_bridge.errors import CompileError, DeviceError, InputError, OptionError
 from ipu_bridge.executable import archive
 from ipu_bridge.executable.executable import Executable
@@ -19,7 +19,7 @@ from ipu_bridge.executable.signature import Shapes, Signature, TensorSpec
 from ipu_bridge.files import StrPath
 from ipu_bridge.options import Options
 from ipu_bridge.planner.report import Report
-from ipu_bridge.runtime.batching import micro_batch_shapes
+from ipu_bridge.runtime.batching import joined_shape, micro_batch_shapes
 from ipu_bridge.runtime.devices import Device
 from ipu_bridge.runtime.layers import LayerProgram
 from ipu_bridge.runtime.program import Program
@@ -110,6 +110,13 @@ class Model(Callee):
                 "Give input_shapes, or call it once."
             )
         return self._executable
+
+    def _load(self) -> None:
+        """Put a model of static shapes on its device now, and not at its first call."""
+        count = self._options.micro_batches
+        self._program(
+            tuple(joined_shape(cast(Dims, s.shape), count) for s in self._signature.inputs)
+        )
 
     def _execute(self, tensors: Sequence[Any]) -> list[Array]:
         arrays = list(map(TensorSpec.checked, self._signature.inputs, tensors))

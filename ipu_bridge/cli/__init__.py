@@ -12,10 +12,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ipu_bridge.cli import check, compile, convert, devices, report, run
+from ipu_bridge.cli import check, compile, convert, devices, report, run, serve
 from ipu_bridge.errors import Error
 
-_COMMANDS = (run, compile, convert, check, report, devices)
+_COMMANDS = (run, compile, convert, check, report, serve, devices)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

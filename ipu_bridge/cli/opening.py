@@ -53,13 +53,19 @@ def device(arguments: argparse.Namespace) -> Device:
     return devices.choose(arguments.device, arguments.timeout, arguments.cache_dir)
 
 
-def model(arguments: argparse.Namespace, path: str, on: Device, alone: bool = True) -> Model:
+def source(
+    arguments: argparse.Namespace, path: str, alone: bool = True
+) -> Compilation | Executable:
+    return (
+        executable(arguments, path, alone) if is_executable(path) else compilation(arguments, path)
+    )
+
+
+def model(arguments: argparse.Namespace, path: str, on: Device) -> Model:
     from ipu_bridge.compiler import model_of
 
-    if is_executable(path):
-        return model_of(executable(arguments, path, alone), on)
     with progress("Compiling"):
-        return model_of(compilation(arguments, path), on)
+        return model_of(source(arguments, path), on)
 
 
 def _preprocess(arguments: argparse.Namespace) -> Preprocess | None:

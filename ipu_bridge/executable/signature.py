@@ -102,13 +102,11 @@ class Signature:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Signature:
-        """Of a signature whose ranks and dtypes are known."""
-        inputs, outputs = (
-            tuple(
-                TensorSpec(s["name"], tuple(s["shape"]), np.dtype(s["dtype"])) for s in data[side]
-            )
-            for side in ("inputs", "outputs")
-        )
+        def spec(name: str, shape: Any, dtype: str | None) -> TensorSpec:
+            element = None if dtype is None else np.dtype(dtype)
+            return TensorSpec(name, None if shape is None else tuple(shape), element)
+
+        inputs, outputs = (tuple(spec(**s) for s in data[side]) for side in ("inputs", "outputs"))
         return cls(inputs, outputs)
 
     def __str__(self) -> str:

@@ -1,0 +1,108 @@
+"""Serve models over HTTP, by the Open Inference Protocol (KServe v2)."""
+
+from __future__ import annotations
+
+import argparse
+import ipaddress
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+
+from ipu_bridge.cli import flags, opening
+from ipu_bridge.cli.progress import progress
+from ipu_bridge.errors import FileError, OptionError
+from ipu_bridge.options import whole
+from ipu_bridge.serving.limits import Limits
+
+_TOKEN_VARIABLE = "IPU_BRIDGE_TOKEN"
+_LIMITS = {
+    "max_body_bytes": "of a request, also after decompression",
+    "max_queue": "requests that may wait for one model",
+    "max_wait_ms": "how long a request waits for its batch to fill",
+    "max_shapes": "shapes compiled for a model with free dimensions",
+    "body_timeout": "seconds for a client to send its body",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    text = "any model, or an .ipub; named by the file's stem unless given a name"
+    parser.add_argument("models", nargs="+", metavar="[NAME=]MODEL", help=text)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000, help="0 takes a free one")
+    text = f"holds the bearer token that clients must send; or set {_TOKEN_VARIABLE}"
+    parser.add_argument("--token-file", type=Path, metavar="FILE", help=text)
+    parser.add_argument("--tls-cert", metavar="FILE")
+    parser.add_argument("--tls-key", metavar="FILE")
+    group = parser.add_argument_group("limits")
+    for name, text in _LIMITS.items():
+        default, flag = getattr(Limits, name), f"--{name.replace('_', '-')}"
+        group.add_argument(
+            flag, type=type(default), default=default, metavar="N", help=f"{text} ({default})"
+        )
+    flags.add_compile_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    try:
+        from ipu_bridge.serving import server
+        from ipu_bridge.serving.app import application
+        from ipu_bridge.serving.endpoint import Endpoint
+        from ipu_bridge.serving.metrics import Metrics
+    except ModuleNotFoundError as error:
+        raise OptionError(f"Serving needs ipu_bridge's `serve` extra: {error}.") from None
+
+    limits = Limits(**{field.name: getattr(arguments, field.name) for field in fields(Limits)})
+    paths, token = _by_name(arguments.models), _token(arguments.token_file)
+    if arguments.tls_key and not arguments.tls_cert:
+        raise OptionError("--tls-key needs --tls-cert.")
+    metrics, endpoints = Metrics(), {}
+    only_executables = all(map(opening.is_executable, paths.values()))
+    with server.bound_socket(arguments.host, whole("--port", arguments.port, 0, 65535)) as bound:
+        for name, path in paths.items():
+            with progress(f"Loading {name}"):
+                source = opening.source(arguments, path, only_executables)
+                endpoints[name] = Endpoint(name, source, opening.device(arguments), limits, metrics)
+            endpoints[name].model.device.announce()
+        if not token and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
+            print("No token is set, so anyone who can reach this port can use it.", file=sys.stderr)
+
+        def on_ready(url: str) -> None:
+            line = f"Serving {', '.join(endpoints)} at {url}"
+            print(
+                json.dumps({"url": url, "models": list(endpoints)}) if arguments.json else line,
+                flush=True,
+            )
+
+        app = application(endpoints, limits, metrics, token)
+        server.serve(app, bound, arguments.tls_cert, arguments.tls_key, on_ready)
+    for endpoint in endpoints.values():
+        endpoint.model.close()
+
+
+def _by_name(models: Sequence[str]) -> dict[str, str]:
+    paths: dict[str, str] = {}
+    for model in models:
+        name, _, path = model.partition("=")
+        if not path or Path(model).exists():
+            given = Path(model) if Path(model).stem not in ("", "..") else Path(model).resolve()
+            name, path = given.stem if given.is_file() else given.name, model
+        if name in paths or not name.strip(".") or not name.isprintable() or "/" in name:
+            raise OptionError(
+                f"The name {name!r} is taken or cannot be in a URL. Write NAME={path}"
+            )
+        paths[name] = path
+    return paths
+
+
+def _token(file: Path | None) -> str | None:
+    try:
+        token = os.environ.get(_TOKEN_VARIABLE) if file is None else file.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise FileError(f"Cannot read the token in {file}: {error}") from None
+    if token is not None and not re.fullmatch(r"[!-~]+", token.strip()):
+        raise OptionError("The token must be one word of ASCII characters, and not empty.")
+    return token and token.strip()

@@ -1,0 +1,154 @@
+"""`connect`: a served model, called like a local one."""
+
+from __future__ import annotations
+
+import json
+import os
+import urllib.parse
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import urllib3
+
+from ipu_bridge.calling import Callee
+from ipu_bridge.dialect.values import Array
+from ipu_bridge.errors import InputError, OptionError, RemoteError
+from ipu_bridge.executable.signature import Signature, TensorSpec
+from ipu_bridge.files import StrPath
+from ipu_bridge.options import Options, number
+from ipu_bridge.runtime.batching import call_spec, micro_batch_shapes
+from ipu_bridge.serving import protocol
+
+_KEPT_CONNECTIONS = 32
+
+
+def connect(
+    url: str,
+    name: str,
+    *,
+    timeout: float = 60.0,
+    token: str | None = None,
+    ca_file: StrPath | None = None,
+) -> RemoteModel:
+    """The model `name` on a server of the Open Inference Protocol.
+
+    Args:
+        url: such as "http://127.0.0.1:8000".
+        name: the model's name there.
+        timeout: seconds to wait for a connection, and for the server to say something.
+        token: the server's bearer token.
+        ca_file: certificates to trust for https, in place of the system's.
+    """
+    if not (isinstance(url, str) and isinstance(name, str) and name):
+        raise OptionError(f"connect needs a URL and a model's name; got {url!r} and {name!r}.")
+    if token is not None and not (
+        isinstance(token, str) and token.isascii() and token.isprintable()
+    ):
+        raise OptionError("token must be one line of ASCII text.")
+    base = (url if "://" in url else f"http://{url}").rstrip("/")
+    pool = urllib3.PoolManager(
+        maxsize=_KEPT_CONNECTIONS,
+        timeout=number("timeout", timeout, 0.001, 86_400),
+        retries=False,  # nor redirects, which could take the token elsewhere
+        ca_certs=None if ca_file is None else os.fspath(ca_file),
+    )
+    try:
+        return RemoteModel(pool, f"{base}/v2/models/{urllib.parse.quote(name, safe='')}", token)
+    except RemoteError:
+        pool.clear()
+        raise
+
+
+class RemoteModel(Callee):
+    """It has a local model's `signature`, `run`, call and `close`, and may be shared by threads."""
+
+    def __init__(self, pool: urllib3.PoolManager, url: str, token: str | None) -> None:
+        self._pool: urllib3.PoolManager | None = pool
+        self._url, self._credentials = url, {"authorization": f"Bearer {token}"} if token else {}
+        try:
+            signature, self._options = _described(json.loads(self._request("GET", "").data))
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise RemoteError(
+                f"{url} does not describe a model of numeric tensors ({error!r})."
+            ) from None
+        super().__init__(signature)
+        self._results = {spec.name: call_spec(spec, self._options) for spec in signature.outputs}
+
+    def close(self) -> None:
+        if pool := self._pool:
+            self._pool = None
+            pool.clear()
+
+    def __repr__(self) -> str:
+        return f"<ipu_bridge model at {self._url}>"
+
+    def _execute(self, tensors: Sequence[Any]) -> list[Array]:
+        specs = self._signature.inputs
+        inputs = {
+            spec.name: spec.checked(x).numpy() for spec, x in zip(specs, tensors, strict=True)
+        }
+        shapes = tuple(array.shape for array in inputs.values())
+        micro_batch_shapes(specs, shapes, self._options)
+        fields = {"parameters": {"binary_data_output": True}}
+        response = self._request("POST", "/infer", *protocol.pack(fields, "inputs", inputs, inputs))
+        expected = self._results
+        if self._options.batch_size:
+            expected = {
+                n: replace(s, shape=s.shape and (shapes[0][0], *s.shape[1:]))
+                for n, s in expected.items()
+            }
+        try:
+            length = response.headers.get(protocol.JSON_LENGTH_HEADER)
+            _, results = protocol.unpack(response.data, length, "outputs", expected)
+        except InputError as error:
+            raise RemoteError(f"The answer from {self._url} is wrong. {error}") from None
+        return [results[name].copy() for name in self._output_names]  # writable, like local ones
+
+    def _request(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> urllib3.BaseHTTPResponse:
+        if self._pool is None:
+            raise RemoteError("The model is closed.")
+        try:
+            response = self._pool.urlopen(
+                method,
+                self._url + path,
+                False,
+                body=body,
+                headers={**self._credentials, **(headers or {})},
+            )
+        except urllib3.exceptions.HTTPError as error:
+            raise RemoteError(f"No answer from {self._url}: {error}") from None
+        if response.status == 200:
+            return response
+        try:
+            cause = str(json.loads(response.data)["error"])[:2000]
+        except (LookupError, TypeError, ValueError, RecursionError):
+            cause = response.reason or ""
+        refusal = RemoteError(f"{self._url} answered {response.status}: {cause}")
+        refusal.status = response.status
+        raise refusal
+
+
+def _described(metadata: Mapping[str, Any]) -> tuple[Signature, Options]:
+    """Other servers have only the protocol's own fields."""
+    if own := metadata.get("ipu_bridge"):
+        options = Options(batch_size=own["batch_size"], batches_per_step=own["batches_per_step"])
+        return Signature.from_json(own["signature"]), options
+    inputs, outputs = (
+        tuple(
+            TensorSpec(
+                e["name"],
+                tuple(None if n < 0 else n for n in e["shape"]),
+                protocol.DTYPES[e["datatype"]],
+            )
+            for e in metadata[side]
+        )
+        for side in ("inputs", "outputs")
+    )
+    return Signature(inputs, outputs), Options()

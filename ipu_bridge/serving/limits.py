@@ -1,0 +1,71 @@
+"""What clients may ask of a server, and how it says no."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ipu_bridge.errors import CompileError, Error, InputError
+from ipu_bridge.options import count, number
+
+if TYPE_CHECKING:
+    from ipu_bridge.executable.executable import Executable
+    from ipu_bridge.executable.signature import Shapes
+
+MAX_STEPS_PER_REQUEST = 1024
+BODIES_IN_MEMORY = 16  # of the largest size, over all requests
+_FAILURES_PER_SHAPE = 8
+
+
+class Rejection(Error):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_body_bytes: int = 64 * 2**20  # as sent, and after decompression
+    max_queue: int = 256  # requests waiting for one model
+    max_wait_ms: float = 5.0  # for a batch to fill
+    max_shapes: int = 8  # compiled for one model
+    body_timeout: float = 30.0
+
+    def __post_init__(self) -> None:
+        count("max_body_bytes", self.max_body_bytes, 2**40)
+        count("max_queue", self.max_queue)
+        count("max_shapes", self.max_shapes, Limits.max_shapes)  # the most that a model keeps
+        number("max_wait_ms", self.max_wait_ms, 0, 60_000)
+        number("body_timeout", self.body_timeout, 0.001, 3600)
+
+
+class ShapeBudget:
+    """Compiles so many shapes. Those that fail have a budget of their own, and are remembered."""
+
+    def __init__(self, build: Callable[[Shapes], Executable], limit: int) -> None:
+        self._build, self._limit = build, limit
+        self.compiled: list[Shapes] = []
+        self._failed: dict[Shapes, str] = {}
+
+    def __call__(self, shapes: Shapes) -> Executable:
+        if shapes in self._failed:
+            raise InputError(self._failed[shapes])
+        spent = (
+            len(self.compiled) >= self._limit
+            or len(self._failed) >= self._limit * _FAILURES_PER_SHAPE
+        )
+        if spent and shapes not in self.compiled:
+            raise InputError(
+                f"The server compiles no more shapes, so it cannot take {list(shapes)}. Pad the "
+                f"inputs to one of {[list(known) for known in self.compiled]}."
+            )
+        try:
+            executable = self._build(shapes)
+            if not executable.report.fits:  # the simulator might exhaust the host on it
+                raise InputError("They are estimated not to fit the IPUs.")
+        except (CompileError, InputError) as error:
+            self._failed[shapes] = f"The model cannot take the shapes {list(shapes)}. {error}"
+            raise InputError(self._failed[shapes]) from None
+        self.compiled += [shapes] * (shapes not in self.compiled)
+        return executable
