@@ -76,13 +76,15 @@ def latency() -> None:
             def calls(path: str) -> None:
                 for _ in range(200):
                     connection.request("POST", path, *message)
-                    assert (response := connection.getresponse()).status == 200
+                    response = connection.getresponse()
+                    assert response.status == 200
                     response.read()
 
             paths = {"echo": "/echo", "ours": "/v2/models/small/infer"}
             seconds = best_seconds({name: partial(calls, path) for name, path in paths.items()})
     print(
-        f"one client: echo {seconds['echo'] / 200 * 1e6:.0f} us, model {seconds['ours'] / seconds['echo']:.2f}x"
+        f"one client: echo {seconds['echo'] / 200 * 1e6:.0f} us, "
+        f"model {seconds['ours'] / seconds['echo']:.2f}x"
     )
 
 
@@ -116,7 +118,8 @@ def throughput(case: Case) -> None:
         rivals = {"local": in_process, "served": lambda: asyncio.run(load(address, *request(row)))}
         seconds = best_seconds(rivals, rounds=4, calls=1, pause=0.5)
     print(
-        f"{case.name}: {REQUESTS / seconds['local']:.0f} rows/s in process, {seconds['local'] / seconds['served']:.0%} of that served"
+        f"{case.name}: {REQUESTS / seconds['local']:.0f} rows/s in process, "
+        f"{seconds['local'] / seconds['served']:.0%} of that served"
     )
 
 

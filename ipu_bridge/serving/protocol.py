@@ -29,7 +29,8 @@ DTYPES: dict[str, DType] = {
     },
 }
 DATATYPES = {element: name for name, element in DTYPES.items()}
-_JSON_TYPES = {"b": {bool}, "i": {int}, "u": {int}}  # floats take either kind of number
+# By the dtype's kind; floats take either sort of number.
+_JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}}
 _MAX_RANK = 32
 
 
@@ -47,7 +48,11 @@ def pack(
     """A message's body and headers. `side` is "inputs" or "outputs"; the tensors must be dense."""
     entries, blobs = [], []
     for name, array in tensors.items():
-        entry = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        entry: dict[str, Any] = {
+            "name": name,
+            "datatype": DATATYPES[array.dtype],
+            "shape": array.shape,
+        }
         if name in binary:
             entries.append(entry | {"parameters": {"binary_data_size": array.nbytes}})
             blobs.append(array.tobytes())
