@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+
+_LARGEST_FILLED = 2**16
+_WORD_HEADS = ("lm", "language", "pretraining", "generation", "causal", "logits", "vocab")
 
 
 class Unbuildable(Exception):
@@ -28,8 +32,12 @@ class Network:
         return self.graph.inputs[-1]
 
     def weight(self, *shape: int, dtype: Any = None) -> ir.Value:
-        # Vectors are not left zero, since lowering would drop a bias that adds nothing.
-        data = (np.ones if len(shape) < 2 else np.zeros)(shape, dtype or self.dtype)
+        # Lowering would drop what adds zero or multiplies by one. Large zeros take no memory.
+        element = np.dtype(dtype or self.dtype)
+        if element.kind == "f" and math.prod(shape) <= _LARGEST_FILLED:
+            data = np.linspace(0.5, 0.75, math.prod(shape)).astype(element).reshape(shape)
+        else:
+            data = (np.ones if len(shape) < 2 else np.zeros)(shape, element)
         value = ir.Value(name=f"weight{next(self._serial)}", const_value=ir.Tensor(data))
         self.graph.register_initializer(value)
         return value
@@ -68,7 +76,7 @@ class Network:
 def build(
     sizes: Mapping[str, Any], batch: int, dtype: str, input_dtype: str | None = None
 ) -> tuple[ir.Model, list[str]]:
-    """The model, and for a transformer the name of the first node of each layer."""
+    """The model, and for a transformer the name of the first node of each layer and the head."""
     net, arch = Network(dtype), sizes.get("arch", "")
     if "operand_shapes" in sizes:
         y, *others = map(net.input, sizes["operand_shapes"])
@@ -136,7 +144,8 @@ def _transformer(
         starts.append(
             next(n.name or "" for n in before.outputs[0].consumers() if n.op_type == "MatMul")
         )
-    return net.model(_head(net, x, table, sizes, length)), starts
+    y = _head(net, x, table, sizes, length)
+    return net.model(y), [*starts, *(node.name or "" for node in x.consumers())]
 
 
 def _encoder_layer(
@@ -168,7 +177,7 @@ def _head(
     net: Network, x: ir.Value, table: ir.Value | None, sizes: Mapping[str, Any], length: int
 ) -> ir.Value:
     head = str(sizes.get("head", "classification" if table is None else "none")).lower()
-    if table is not None and any(word in head for word in ("lm", "language", "pretraining")):
+    if table is not None and any(word in head for word in _WORD_HEADS):
         if head in ("pretraining", "mlm"):  # only the masked positions are predicted
             x = net.op("Gather", x, net.input([max(1, round(0.15 * length))], np.int32), axis=1)
         return net.op("MatMul", x, net.op("Transpose", table))

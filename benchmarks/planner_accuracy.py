@@ -10,10 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from architectures import Unbuildable
 from workloads import Record, Workload
-
-import ipu_bridge
 
 Predictions = Mapping[str, Mapping[str, Any]]
 
@@ -24,28 +21,36 @@ def read_records(path: Path) -> list[Record]:
 
 
 def workloads(records: Sequence[Record]) -> Iterator[Workload]:
-    for record in records:
+    for index, record in enumerate(records):
         try:
-            yield Workload(record)
-        except (Unbuildable, ipu_bridge.Error) as cause:
-            print(f"Skipped {record['id']}: {cause}", file=sys.stderr)
+            workload = Workload(record)
+            workload.predict()
+        except Exception as cause:  # one record, however odd, must not cost the others
+            name = record.get("id", index) if isinstance(record, Mapping) else index
+            print(f"Skipped {name}: {type(cause).__name__}: {cause}", file=sys.stderr)
+        else:
+            yield workload
 
 
 def scores(records: Sequence[Record], predictions: Predictions) -> dict[str, float]:
-    pairs = [(r, predictions[r["id"]]) for r in records if r["id"] in predictions]
+    pairs = [
+        (r, predictions[r["id"]])
+        for r in records
+        if r.get("id") in predictions and r.get("figures")
+    ]
     groups = {
         "cycles": ("cycles", lambda r: "op" in r),
         "memory": ("total_memory_bytes", lambda r: "op" in r),
         "tile": ("max_tile_bytes", lambda r: "op" in r),
-        "throughput": ("throughput", lambda r: r["phase"] == "inference"),
-        "training": ("throughput", lambda r: r["phase"] == "training"),
+        "throughput": ("throughput", lambda r: r.get("phase", "inference") == "inference"),
+        "training": ("throughput", lambda r: r.get("phase") == "training"),
     }
     found = {}
     for name, (key, belongs) in groups.items():
         errors = [
             abs(p[key] / r["figures"][key] - 1)
             for r, p in pairs
-            if belongs(r) and key in r["figures"]
+            if belongs(r) and r["figures"].get(key)
         ]
         if errors:
             median, high = np.percentile(errors, [50, 90])

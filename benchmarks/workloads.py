@@ -27,8 +27,19 @@ _COMPILES_VERTICES = ("Conv", "ConvTranspose", "Gemm", "Gather")
 _STATE_TENSORS = {"sgd": 0, "sgd-momentum": 1, "lars": 1}  # the adaptive optimizers have two
 
 
+def _without_nulls(record: Record) -> Record:
+    return {
+        key: _without_nulls(value) if isinstance(value, Mapping) else value
+        for key, value in record.items()
+        if value is not None
+    }
+
+
 class Workload:
     def __init__(self, record: Record) -> None:
+        record = {"dtype": "float16", "target": "mk2", **_without_nulls(record)}
+        if "id" not in record:
+            raise architectures.Unbuildable("it has no id")
         if record["dtype"] not in ("float16", "float32"):
             raise architectures.Unbuildable(record["dtype"])
         self.record, self._given = record, record.get("options", {})
@@ -50,10 +61,11 @@ class Workload:
             source, shapes, {}, options, Training(variables, loss, master_weights=False)
         ).model.graph
         wanted = [v for v in graph.initializers.values() if is_trainable(v) and phase != "fwd+bwd"]
-        wanted += [v for v in graph.inputs if "bwd" in phase and dtype(v).kind == "f"]
+        to_inputs = "bwd" in phase or (phase == "training" and not self._is_model)
+        wanted += [v for v in graph.inputs if to_inputs and dtype(v).kind == "f"]
         seeds = {y: new_value(dtype(y), dims(y), "gradient") for y in graph.outputs}
         load = TrainingLoad(
-            _STATE_TENSORS.get(self._given.get("optimizer", "sgd"), 2),
+            _STATE_TENSORS.get(self._given.get("optimizer", "sgd").lower(), 2),
             self._given.get("gradient_accumulation", 1),
             bool(self._given.get("recompute")),
             not self._given.get("optimizer_state_offchip"),
@@ -70,15 +82,22 @@ class Workload:
                 self._given.get("input_dtype"),
             )
         net, op = architectures.Network(record["dtype"], opset=12), record["op"]
+        operands = op["inputs"]
+        # With nothing but weights, the node would be computed before it reached the device.
+        has_input = any(given.get("role") != "weight" for given in operands)
         inputs = [
             None
             if not given.get("name", True)
             else net.weight(*given["shape"], dtype=given.get("dtype"))
-            if given["role"] == "weight"
+            if given.get("role") == "weight" and (has_input or index)
             else net.input(given["shape"], given.get("dtype"))
-            for given in op["inputs"]
+            for index, given in enumerate(operands)
         ]
-        return net.model(net.op(op["type"], *inputs, **op.get("attrs", {}))), []
+        attrs = {name: value for name, value in op.get("attrs", {}).items() if value != []}
+        results = len(attrs.get("split", ())) or (2 if op["type"] == "TopK" else 1)
+        node = ir.node(op["type"], inputs, attrs, num_outputs=results, name=op["type"])
+        net.graph.append(node)
+        return net.model(*node.outputs), []
 
     def _options(self, layer_starts: list[str]) -> Options:
         record, given = self.record, self._given
@@ -120,6 +139,7 @@ class Workload:
             or self._given.get("io_tiles")
         ):
             seconds = max(report.device_s, report.host_s)
+        seconds = seconds or report.latency_s  # a view takes no time on the device
         batches = self._plan.options.batches_per_step
         return {
             "cycles": report.cycles,

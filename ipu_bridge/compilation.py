@@ -9,21 +9,21 @@ from typing import Any, cast
 
 from ipu_bridge import arguments, frontends
 from ipu_bridge.dialect.values import Array, Dims
-from ipu_bridge.errors import OptionError
+from ipu_bridge.errors import CompileError, OptionError
 from ipu_bridge.executable.executable import Executable
-from ipu_bridge.executable.signature import Shapes, Signature
+from ipu_bridge.executable.signature import Shapes, Signature, TensorSpec
 from ipu_bridge.frontends.byte_inputs import take_bytes
 from ipu_bridge.inspection import check
 from ipu_bridge.inspection.auto_precision import layers_to_keep
 from ipu_bridge.lowering.pipeline import lower
-from ipu_bridge.lowering.specialize import chosen_outputs, host_dtype
+from ipu_bridge.lowering.specialize import chosen_outputs, host_dtype, specialize
 from ipu_bridge.options import Options
 from ipu_bridge.planner.largest_batch import largest_batch
 from ipu_bridge.planner.plan import Plan, largest_weight
 from ipu_bridge.planner.report import Report
 from ipu_bridge.planner.text import warning
 from ipu_bridge.preprocess import by_input
-from ipu_bridge.runtime.batching import require_separate_rows
+from ipu_bridge.runtime.batching import with_batch_axes
 from ipu_bridge.runtime.devices import SIMULATOR, Device
 from ipu_bridge.runtime.layers import LayerProgram
 from ipu_bridge.tensors import to_iarray
@@ -68,6 +68,8 @@ class Compilation:
         self.inputs = dict(self.declared)
         self._examples: dict[str, Array] = {}
         if not frontends.is_live(source):
+            if rows := options.batch_size:  # first, so that a fixed batch is blamed, not the shapes
+                self.inputs = {n: arguments.spec_with_rows(s, rows) for n, s in self.inputs.items()}
             input_shapes = arguments.shapes_with_rows(input_shapes, options.batch_size)
             self.inputs = arguments.with_shapes("input_shapes", self.inputs, input_shapes)
             self.use_examples(example_inputs)
@@ -101,10 +103,26 @@ class Compilation:
         self.settle_precision()
         executable = self.lowered(shapes, self.options)
         if self.options.batch_size:
-            require_separate_rows(executable, self.options.batch_size)
+            executable = with_batch_axes(executable, self._outputs_for_two_rows(executable))
         if not executable.report.fits:
             _log.warning("%s", warning(executable.report))
         return executable
+
+    def _outputs_for_two_rows(self, executable: Executable) -> tuple[TensorSpec, ...]:
+        """Only if the batch is one, and that leaves in doubt which axis it is."""
+        signature = executable.signature
+        if self.options.batch_size != 1 or all(
+            (spec.shape or ()).count(1) < 2 for spec in signature.outputs
+        ):
+            return ()
+        shapes = {s.name: (2, *cast(Dims, s.shape)[1:]) for s in signature.inputs}
+        if any(self.declared[name].mismatch(shape) for name, shape in shapes.items()):
+            return ()
+        try:
+            ports = specialize(self.source, shapes, self.constants, self.options, None)[2]
+        except CompileError:  # the model has its batch of one built in
+            return ()
+        return Signature.of_ports((), ports).outputs
 
     def settle_precision(self) -> None:
         """Replace "auto" by "fp16" with the layers that the examples show to need float32."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
+from ipu_bridge.planner.largest_batch import MAX_BATCH
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,5 +35,6 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(found | report.to_json()))
         return
     for batch in found.values():
-        print(f"The largest batch estimated to fit is {batch}.\n" if batch else "No batch fits.\n")
+        size = f"{batch} or more; the search ends there" if batch == MAX_BATCH else batch
+        print(f"The largest batch estimated to fit is {size}.\n" if batch else "No batch fits.\n")
     print(report)

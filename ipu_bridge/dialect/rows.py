@@ -6,22 +6,38 @@ Where it cannot be followed it is let go: what is found is certain, but not all 
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import onnx_ir as ir
 
 from ipu_bridge.dialect.operators import ELEMENTWISE
-from ipu_bridge.dialect.values import attributes, dims, rank, scalar
+from ipu_bridge.dialect.values import attributes, constant, dims, rank, scalar
 
 _ALONG_AXIS = frozenset({"ArgMax", "ArgMin", "TopK", "Softmax", "LogSoftmax"})
+_SCATTERS = frozenset({"ScatterElements", "ScatterReduce"})
 _MIXED = -1
+Rows = tuple[int, ...]
 
 
-def node_that_mixes_rows(graph: ir.Graph, batch: int) -> ir.Node | None:
-    """Every input has `batch` rows along axis 0."""
+def follow_rows(graph: ir.Graph, batch: int) -> tuple[ir.Node | None, dict[ir.Value, int]]:
+    """The first node that mixes rows, and the outputs' batch axes where they are known.
+
+    Every input has `batch` rows along axis 0.
+    """
     strides = {value: math.prod(dims(value)[1:]) for value in graph.inputs if batch > 1}
+    picked: dict[ir.Value, Rows] = {}  # what comes from only some rows, as in a loop over them
     for node in graph:
         followed = [(i, v) for i, v in enumerate(node.inputs) if v is not None and v in strides]
+        if parts := [picked[v] for v in node.inputs if v is not None and v in picked]:
+            joined = tuple(dict.fromkeys(itertools.chain(*parts)))
+            if node.op_type in _SCATTERS or (node.op_type == "Concat" and followed):
+                continue
+            if node.op_type != "Concat" and (followed or len(set(parts)) > 1):
+                return node, {}
+            if node.op_type != "Concat" or joined != tuple(range(batch)):
+                picked.update(dict.fromkeys(node.outputs, joined))
+            continue
         if node.op_type == "Reshape":
             strides.update((node.outputs[0], strides[value]) for _, value in followed)
             continue
@@ -31,19 +47,42 @@ def node_that_mixes_rows(graph: ir.Graph, batch: int) -> ir.Node | None:
                 within, rest = divmod(strides[value], math.prod(dims(value)[axis + 1 :]))
                 if rest or size % (within * batch):
                     continue
+                if size == batch and not index:
+                    picked.update(_picked_rows(node, axis, batch))
                 for y in node.outputs:
-                    moved = _destination(node, index, value, axis, y)
+                    moved = None if y in picked else _destination(node, index, value, axis, y)
                     if moved == _MIXED:
-                        return node
+                        return node, {}
                     if moved is not None and dims(y)[moved : moved + 1] == (size,):
                         found[y].add(within * math.prod(dims(y)[moved + 1 :]))
         if any(len(places) > 1 for places in found.values()):  # each row meets every other
-            return node
+            return node, {}
         strides.update((y, places.pop()) for y, places in found.items() if places)
-    moved_outputs = (
-        y for y in graph.outputs if strides.get(y, 0) not in (0, math.prod(dims(y)[1:]))
-    )
-    return next((y.producer() for y in moved_outputs), None)
+    axes = {
+        y: axis
+        for y in graph.outputs
+        for axis, size in enumerate(dims(y))
+        if size == batch and strides.get(y) == math.prod(dims(y)[axis + 1 :])
+    }
+    lost = (y for y in graph.outputs if y in picked or (y in strides and y not in axes))
+    return next((y.producer() for y in lost), None), axes
+
+
+def _picked_rows(node: ir.Node, axis: int, batch: int) -> dict[ir.Value, Rows]:
+    """For a node that takes known rows from its first operand, which has them along `axis`."""
+    y, is_along = node.outputs[0], attributes(node).get("axis") == axis
+    known = [constant(value) for value in node.inputs[1:]]
+    numbers = [data.ravel().tolist() for data in known if data is not None]
+    if node.op_type == "Split" and is_along:
+        rows = iter(range(batch))
+        return {part: tuple(itertools.islice(rows, dims(part)[axis])) for part in node.outputs}
+    if node.op_type == "Slice" and dims(y)[axis] < batch:
+        start = numbers[0][numbers[2].index(axis)]
+        return {y: tuple(range(start, start + dims(y)[axis]))}
+    if node.op_type == "Gather" and is_along and numbers:
+        taken = tuple(dict.fromkeys(numbers[0]))
+        return {} if taken == tuple(range(batch)) else {y: taken}
+    return {}
 
 
 def _destination(node: ir.Node, index: int, x: ir.Value, axis: int, y: ir.Value) -> int | None:
@@ -71,6 +110,8 @@ def _destination(node: ir.Node, index: int, x: ir.Value, axis: int, y: ir.Value)
         across = [attrs["axis"] if op in _ALONG_AXIS else scalar(node.inputs[1])]
     if op == "GroupNormalization" and axis:
         return _MIXED
-    if axis in across or (op in ("Slice", "Split") and dims(y)[axis] == 1):
+    if op in _SCATTERS and axis == attrs["axis"]:
+        return None
+    if axis in across:
         return _MIXED
     return axis - sum(other < axis for other in across) * (rank(y) < rank(x))

@@ -21,6 +21,7 @@ class TensorSpec:
     name: str
     shape: tuple[int | str | None, ...] | None
     dtype: np.dtype[Any] | None
+    batch_axis: int = 0  # where an output has its rows, under batch_size
 
     @property
     def is_static(self) -> bool:
@@ -90,10 +91,11 @@ class Signature:
             )
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            side: [{"name": s.name, "shape": s.shape, "dtype": _name(s.dtype)} for s in specs]
-            for side, specs in (("inputs", self.inputs), ("outputs", self.outputs))
-        }
+        def entry(spec: TensorSpec) -> dict[str, Any]:
+            rare = {"batch_axis": spec.batch_axis} if spec.batch_axis else {}
+            return {"name": spec.name, "shape": spec.shape, "dtype": _name(spec.dtype), **rare}
+
+        return {"inputs": list(map(entry, self.inputs)), "outputs": list(map(entry, self.outputs))}
 
     @classmethod
     def of_ports(cls, inputs: Sequence[Any], outputs: Sequence[Any]) -> Signature:
@@ -102,9 +104,9 @@ class Signature:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Signature:
-        def spec(name: str, shape: Any, dtype: str | None) -> TensorSpec:
+        def spec(name: str, shape: Any, dtype: str | None, batch_axis: int = 0) -> TensorSpec:
             element = None if dtype is None else np.dtype(dtype)
-            return TensorSpec(name, None if shape is None else tuple(shape), element)
+            return TensorSpec(name, None if shape is None else tuple(shape), element, batch_axis)
 
         inputs, outputs = (tuple(spec(**s) for s in data[side]) for side in ("inputs", "outputs"))
         return cls(inputs, outputs)

@@ -15,27 +15,36 @@ _PIECES_PER_LIMIT = 3  # smaller pieces pack better, and leave room for their te
 
 
 def serialize_large_weights(graph: ir.Graph, limit: int) -> None:
-    """The pieces are columns of the result, so no sum changes its order."""
+    """The pieces are columns or rows of the result, so no sum changes its order."""
     rewrite(graph, functools.partial(_in_pieces, limit))
 
 
+def _ways_to_split(node: ir.Node) -> list[tuple[int, int, int]]:
+    """Each is an operand, its axis, and the axis of the result that this becomes."""
+    attrs = attributes(node)
+    if node.op_type == "Gather":
+        last = rank(operands(node)[0]) - 1
+        return [(0, -1, -1)] if attrs["axis"] != last else [(0, 0, 0)] * (last > 0)
+    if node.op_type in ("Gemm", "MatMul"):
+        return [(1, 0 if attrs.get("transB") else -1, -1), (0, -2, -2)]
+    return []
+
+
 def _in_pieces(limit: int, g: Builder, node: ir.Node) -> ir.Value | None:
-    if node.op_type not in ("Gather", "Gemm", "MatMul"):
-        return None
-    inputs, attrs, y = operands(node), attributes(node), node.outputs[0]
-    place = int(node.op_type != "Gather")
-    weight = constant(inputs[place])
-    axis = 0 if attrs.get("transB") else rank(inputs[place]) - 1
-    if weight is None or weight.nbytes <= limit or attrs.get("axis") == axis:
-        return None
-    columns = dims(y)[-1]
-    count = min(columns, -(-weight.nbytes * _PIECES_PER_LIMIT // limit))
-    edges, pieces = np.linspace(0, columns, count + 1, dtype=int).tolist(), []
-    for span in map(slice, edges, edges[1:]):
-        own = list(inputs)
-        own[place] = g.slice(inputs[place], {axis: span})
-        own[place].name = f"{inputs[place].name or 'weight'}[{span.start}:{span.stop}]"
-        if len(own) == 3 and dims(own[2])[-1:] == (columns,):
-            own[2] = g.slice(own[2], {-1: span})
-        pieces.append(g.op(node.op_type, *own, **attrs))
-    return g.concat(pieces, -1)
+    for place, axis, result_axis in _ways_to_split(node):
+        inputs = operands(node)
+        weight = constant(inputs[place])
+        if weight is None or weight.nbytes <= limit:
+            continue
+        size, pieces = weight.shape[axis], []
+        count = min(size, -(-weight.nbytes * _PIECES_PER_LIMIT // limit))
+        edges = np.linspace(0, size, count + 1, dtype=int).tolist()
+        for span in map(slice, edges, edges[1:]):
+            own = list(inputs)
+            own[place] = g.slice(inputs[place], {axis: span})
+            own[place].name = f"{inputs[place].name or 'weight'}[{span.start}:{span.stop}]"
+            if len(own) == 3 and (1, 1, *dims(own[2]))[result_axis] == size > 1:
+                own[2] = g.slice(own[2], {result_axis: span})
+            pieces.append(g.op(node.op_type, *own, **attributes(node)))
+        return g.concat(pieces, result_axis)
+    return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import heapq
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from ipu_bridge.planner.steps import Buffer, Step
 
 ALIGNMENT = 8
 _STEPS_PER_BUCKET = 16
+_CROWD = 64  # with more tensors alive at once, comparing each with its neighbours is too slow
 
 
 @dataclass(eq=False, slots=True)
@@ -58,7 +61,36 @@ def live_bytes(spans: Sequence[Lifetime], steps: int) -> Array:
 
 
 def allocate(spans: Sequence[Lifetime]) -> dict[Lifetime, int]:
-    """Offsets in one arena: the largest first, each in the lowest gap that is free for its life."""
+    """Offsets in one arena."""
+    births, deaths = np.sort([s.first for s in spans]), np.sort([s.last for s in spans])
+    alive = np.arange(len(spans)) + 1 - np.searchsorted(deaths, births)
+    return _as_they_come(spans) if alive.max(initial=0) > _CROWD else _largest_first(spans)
+
+
+def _as_they_come(spans: Sequence[Lifetime]) -> dict[Lifetime, int]:
+    """Each in the lowest gap that is free at its first step."""
+    offsets: dict[Lifetime, int] = {}
+    gaps = [(0, sum(span.size + ALIGNMENT for span in spans))]
+    held: list[tuple[int, int, int]] = []  # last step, start, end
+    for span in sorted(spans, key=lambda span: span.first):
+        while held and held[0][0] < span.first:
+            _, start, end = heapq.heappop(held)
+            at = bisect.bisect(gaps, (start, end))
+            if at < len(gaps) and gaps[at][0] == end:
+                end = gaps.pop(at)[1]
+            if at and gaps[at - 1][1] == start:
+                start = gaps.pop(at := at - 1)[0]
+            gaps.insert(at, (start, end))
+        size = max(1, -(-span.size // ALIGNMENT)) * ALIGNMENT
+        at, (start, end) = next((i, g) for i, g in enumerate(gaps) if g[1] - g[0] >= size)
+        gaps[at : at + 1] = [(start + size, end)] * (start + size < end)
+        offsets[span] = start
+        heapq.heappush(held, (span.last, start, start + size))
+    return offsets
+
+
+def _largest_first(spans: Sequence[Lifetime]) -> dict[Lifetime, int]:
+    """Each in the lowest gap that is free for its whole life, which packs more tightly."""
     offsets: dict[Lifetime, int] = {}
     buckets: defaultdict[int, list[Lifetime]] = defaultdict(list)  # by time, to find neighbours
     for span in sorted(spans, key=lambda span: -span.size):

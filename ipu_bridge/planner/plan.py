@@ -19,7 +19,7 @@ from ipu_bridge.planner.report import IpuEstimate, LayerEstimate, Report, Tensor
 from ipu_bridge.planner.schedule import schedule
 from ipu_bridge.planner.sharding import Sharding
 from ipu_bridge.planner.stages import Estimate, Stage, TrainingLoad
-from ipu_bridge.planner.steps import Steps
+from ipu_bridge.planner.steps import Buffer, Steps
 from ipu_bridge.planner.targets import TARGETS
 
 _PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
@@ -161,12 +161,11 @@ def _layers(stages: Sequence[Stage], estimates: Sequence[Estimate]) -> list[Laye
 
 
 def _largest(stages: Sequence[Stage]) -> tuple[TensorEstimate, ...]:
-    tensors = [
-        (buffer, ipu)
-        for ipu, stage in enumerate(stages)
-        for buffer in (*stage.weights, *(span.buffers[0] for span in stage.lifetimes))
-    ]
-    tensors.sort(key=lambda pair: -pair[0].size)
+    first_held: dict[Buffer, int] = {}
+    for ipu, stage in enumerate(stages):
+        for buffer in (*stage.weights, *(span.buffers[0] for span in stage.lifetimes)):
+            first_held.setdefault(buffer, ipu)
+    tensors = sorted(first_held.items(), key=lambda pair: -pair[0].size)
     return tuple(
         TensorEstimate(b.name, "weight" if b.is_weight else "activation", b.size, ipu)
         for b, ipu in tensors[:_LARGEST_SHOWN]

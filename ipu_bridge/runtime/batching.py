@@ -9,7 +9,7 @@ import numpy as np
 
 from ipu_bridge._native import IArray
 from ipu_bridge.dialect.rewrite import problem
-from ipu_bridge.dialect.rows import node_that_mixes_rows
+from ipu_bridge.dialect.rows import follow_rows
 from ipu_bridge.dialect.values import Array, Dims
 from ipu_bridge.errors import CompileError, InputError, Problem
 from ipu_bridge.executable.executable import Executable
@@ -28,11 +28,11 @@ def call_spec(spec: TensorSpec, options: Options) -> TensorSpec:
     """What a call takes or gives, from what one micro-batch does."""
     if spec.shape is None or (options.micro_batches == 1 and not options.batch_size):
         return spec
-    rows = (spec.shape or (1,))[0]
+    shape = list(spec.shape or (1,))
+    rows = shape[spec.batch_axis]
     known = isinstance(rows, int) and not options.batch_size
-    return replace(
-        spec, shape=(int(rows or 0) * options.micro_batches if known else None, *spec.shape[1:])
-    )
+    shape[spec.batch_axis] = int(rows or 0) * options.micro_batches if known else None
+    return replace(spec, shape=tuple(shape))
 
 
 def micro_batch_shapes(specs: Sequence[TensorSpec], shapes: Shapes, options: Options) -> Shapes:
@@ -86,13 +86,34 @@ def in_steps(run: Run, inputs: Sequence[IArray], step_rows: int) -> list[Array]:
     return results
 
 
-def require_separate_rows(executable: Executable, batch: int) -> None:
-    """Splitting and padding are right only if each row of the outputs comes from its own inputs."""
+def with_rows_first(result: Array, axis: int, count: int) -> Array:
+    """From `count` micro-batches joined along axis 0, which have their rows along `axis`."""
+    stack = result.reshape(count, len(result) // count, *result.shape[1:])
+    moved = np.moveaxis(stack, axis + 1, 1)
+    return moved.reshape(count * moved.shape[1], *moved.shape[2:])
+
+
+def with_batch_axes(executable: Executable, doubled: Sequence[TensorSpec] = ()) -> Executable:
+    """Splitting and padding are right only if each row of the outputs comes from its own inputs.
+
+    A batch of one looks like any axis of one, so `doubled` may give the outputs for two rows.
+    """
+    graph, batch = executable.model.graph, executable.options.batch_size or 1
     way_out = "Compile without batch_size, or end the model earlier with outputs=."
-    for spec in executable.signature.outputs:
-        if (spec.shape or ())[:1] != (batch,):
-            cause = f"its shape {spec.shape} does not have the batch of {batch} as its first axis"
+    mixing, followed = follow_rows(graph, batch)
+    values, outputs = iter(graph.outputs), []
+    for index, spec in enumerate(executable.signature.outputs):
+        axes = [axis for axis, size in enumerate(spec.shape or ()) if size == batch]
+        if not spec.is_empty and (value := next(values)) in followed:
+            axes = [followed[value]]
+        elif doubled:
+            shape = doubled[index].shape or ()
+            axes = [axis for axis in axes if shape[axis : axis + 1] == (2,)] or axes
+        if len(axes) != 1 and 0 not in axes:
+            cause = f"its shape {spec.shape} has no one axis that is the batch of {batch}"
             raise CompileError([Problem(spec.name, "output", cause, way_out)])
-    if node := node_that_mixes_rows(executable.model.graph, batch):
+        outputs.append(replace(spec, batch_axis=axes[0]))
+    if mixing:
         cause = "it mixes the rows of a batch, so splitting or padding one would change the results"
-        raise CompileError([problem(node, cause, way_out)])
+        raise CompileError([problem(mixing, cause, way_out)])
+    return replace(executable, signature=replace(executable.signature, outputs=tuple(outputs)))

@@ -13,7 +13,7 @@ from ipu_bridge.dialect.values import Array, Dims, DType, dtype
 from ipu_bridge.errors import InputError
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.runtime.backend import Session
-from ipu_bridge.runtime.batching import in_steps, joined_shape
+from ipu_bridge.runtime.batching import in_steps, joined_shape, with_rows_first
 from ipu_bridge.runtime.devices import Device
 from ipu_bridge.runtime.popart import PopartSession
 from ipu_bridge.runtime.simulator import SimulatorSession
@@ -34,15 +34,28 @@ class Program:
         ]
         declared = [spec.dtype for spec in signature.outputs]
         self._converts_results = declared != [dtype(value) for value in graph.outputs]
+        self._batch_axes = [spec.batch_axis for spec in signature.outputs]
         self._warned_of: set[str] = set()
         logging.getLogger("ipu_bridge.progress").debug("loading on the %s", device.kind)
         self._session: Session = _open(executable, device)
 
     def run(self, inputs: Sequence[_native.IArray]) -> list[Array]:
         """The inputs must already have been checked against the signature."""
-        return (
-            in_steps(self._step, inputs, self._step_rows) if self._step_rows else self._step(inputs)
-        )
+        if not self._step_rows:
+            return self._step(inputs)
+        if not any(self._batch_axes):
+            return in_steps(self._step, inputs, self._step_rows)
+        results = in_steps(self._step_with_rows_first, inputs, self._step_rows)
+        return [
+            np.ascontiguousarray(np.moveaxis(result, 0, axis))
+            for result, axis in zip(results, self._batch_axes, strict=True)
+        ]
+
+    def _step_with_rows_first(self, inputs: Sequence[_native.IArray]) -> list[Array]:
+        return [
+            with_rows_first(result, axis, self._count)
+            for result, axis in zip(self._step(inputs), self._batch_axes, strict=True)
+        ]
 
     def _step(self, inputs: Sequence[_native.IArray]) -> list[Array]:
         results = self._session.run(

@@ -1,11 +1,13 @@
 import itertools
+from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ipu_bridge.planner.liveness import ALIGNMENT, allocate, lifetimes, live_bytes
+from ipu_bridge.planner.liveness import ALIGNMENT, Lifetime, allocate, lifetimes, live_bytes
 from ipu_bridge.planner.partition import Chain, balanced_cuts, fewest_stages
 from ipu_bridge.planner.steps import Buffer, Step
 
@@ -23,12 +25,14 @@ def programs(draw):
     return steps, draw(st.lists(st.sampled_from(buffers[1:]), max_size=3))
 
 
+@pytest.mark.parametrize("crowd", [0, 1000])
 @settings(max_examples=100)
 @given(programs())
-def test_running_in_the_arena_never_overwrites_a_live_tensor(program):
+def test_running_in_the_arena_never_overwrites_a_live_tensor(crowd, program):
     steps, outputs = program
     spans = lifetimes(steps, outputs)
-    offsets = {b: at for span, at in allocate(spans).items() for b in span.buffers}
+    with mock.patch("ipu_bridge.planner.liveness._CROWD", crowd):
+        offsets = {b: at for span, at in allocate(spans).items() for b in span.buffers}
     arena = np.full(max(at + b.size for b, at in offsets.items()), None)
 
     def place(buffer):
@@ -44,6 +48,11 @@ def test_running_in_the_arena_never_overwrites_a_live_tensor(program):
     assert all((place(buffer) == buffer).all() for buffer in outputs)
     assert all(at % ALIGNMENT == 0 for at in offsets.values())
     assert live_bytes(spans, len(steps)).max() <= len(arena)
+
+
+def test_a_crowd_of_freed_tensors_makes_room_for_a_large_one():
+    crowd = [Lifetime([], 8, index, 999 + index % 7) for index in range(1000)]
+    assert allocate([*crowd, large := Lifetime([], 8000, 1006, 1007)])[large] == 0
 
 
 @st.composite

@@ -83,6 +83,11 @@ def test_auto_takes_the_fewest_ipus_that_fit(small_ipus, caplog):
     assert "more IPUs" in caplog.text
 
 
+def test_a_tensor_that_two_ipus_hold_is_listed_once():
+    names = [tensor.name for tensor in report(layers(2, 4, "999"), num_ipus=2).largest_tensors]
+    assert len(names) == len(set(names))
+
+
 def test_stages_are_balanced_and_pipelining_overlaps_them():
     piped, serial = (
         report(layers(), num_ipus=3, batches_per_step=64, pipelining=on) for on in (True, False)
@@ -104,11 +109,15 @@ def test_named_cuts():
         ("g (int64[3] x) => (y) { y = Gather(w, x) }", np.array([5, 0, 699])),
         ("g (float[2, 700] x) => (y) { y = Gemm(x, w, b) }", normal(2, 700)),
         ("g (float[2, 500] x) => (y) { y = Gemm<transB = 1>(x, w) }", normal(2, 500)),
+        ("g (float[500, 2] x) => (y) { y = MatMul(w, x) }", normal(500, 2)),
+        ("g (float[500, 2] x) => (y) { y = Gemm(w, x, c) }", normal(500, 2)),
+        ("g (int64[3] x) => (y) { y = Gather<axis = 1>(w, x) }", np.array([5, 0, 499])),
     ],
-    ids=["embedding", "linear", "transposed"],
+    ids=["embedding", "linear", "transposed", "on the left", "biased on the left", "columns"],
 )
 def test_a_weight_too_big_for_one_ipu_is_serialised(text, x, small_ipus):
-    found = assert_matches(parse(text, w=normal(700, 500), b=normal(500)), {"x": x}).report()
+    model = parse(text, w=normal(700, 500), b=normal(500), c=normal(700, 1))
+    found = assert_matches(model, {"x": x}).report()
     assert found.fits
     assert found.num_ipus > 1
 

@@ -48,7 +48,9 @@ def test_micro_batches_are_joined_along_axis_0_which_scalars_gain():
         "[mix] m = ReduceMean(x, zero) y = Sub(x, m)",
         "t = Transpose(x) [mix] y = MatMul(x, t)",
         "t = Transpose(x) r = Reshape(t, flat) s = Relu(r) [mix] m = ReduceMax(s) y = Div(x, m)",
-        "[mix] y = Transpose(x)",
+        "r = Gather(x, zero) [mix] y = Sub(x, r)",
+        "a, b = Split<num_outputs = 2>(x) [mix] y = Concat<axis = 0>(b, a)",
+        "a, b = Split<num_outputs = 2>(x) [mix] s = Add(a, b) y = Concat<axis = 0>(s, s)",
     ],
 )
 def test_batch_size_refuses_a_model_that_mixes_rows(body):
@@ -69,8 +71,39 @@ def test_batch_size_accepts_attention_and_refuses_other_shapes():
     assert_close(ipu_bridge.compile(model, batch_size=4)(x), onnx_runtime(model, {"x": x})[0])
     with pytest.raises(ipu_bridge.OptionError, match="free first dimension"):
         ipu_bridge.compile(parse("g (float[1, 4] x) => (y) { y = Relu(x) }"), batch_size=2)
-    with pytest.raises(ipu_bridge.CompileError, match="first axis"):
+    with pytest.raises(ipu_bridge.CompileError, match="no one axis"):
         ipu_bridge.compile(parse("g (float[N, 4] x) => (y) { y = ReduceSum(x) }"), batch_size=2)
+
+
+def test_a_fixed_batch_is_named_as_the_cause():
+    with pytest.raises(ipu_bridge.OptionError, match="free first dimension"):
+        ipu_bridge.compile(
+            parse("g (float[1, 4] x) => (y) { y = Relu(x) }"),
+            input_shapes={"x": (1, 4)},
+            batch_size=2,
+        )
+
+
+def test_batch_size_accepts_a_loop_over_the_rows():
+    model = parse(
+        """g (float[N, 4] x) => (y) { a, b = Split<num_outputs = 2>(x)
+        p = Softmax(a) q = Softmax(b) c = Concat<axis = 0>(p, q) y = Add(c, x) }"""
+    )
+    x = normal(5, 4)
+    assert_close(ipu_bridge.compile(model, batch_size=2)(x), onnx_runtime(model, {"x": x})[0])
+
+
+@pytest.mark.parametrize(("batch", "steps"), [(1, 1), (2, 1), (3, 2), (4, 1)])
+def test_an_output_may_have_its_batch_on_another_axis(batch, steps, tmp_path):
+    model = parse(
+        """g (float[N, 4, 4] x) => (s, h) { s = Transpose<perm = [1, 0, 2]>(x)
+        all, h = RNN<hidden_size = 4>(s, w, w) }""",
+        w=W[None] / 2,
+    )
+    ipu_bridge.compile(model, batch_size=batch, batches_per_step=steps).save(tmp_path / "m.ipub")
+    loaded, x = ipu_bridge.load(tmp_path / "m.ipub"), normal(7, 4, 4)
+    for got, expected in zip(loaded(x), onnx_runtime(model, {"x": x}), strict=True):
+        assert_close(got, expected)
 
 
 def test_out_buffers_are_filled_and_returned():
