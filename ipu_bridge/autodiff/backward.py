@@ -63,6 +63,8 @@ def _builder(node: ir.Node) -> Builder:
 
 
 def _parts(node: ir.Node, found: dict[ir.Value, ir.Value], active: set[ir.Value]) -> list[Part]:
+    if node.op_type == "Mod" and node.inputs[1] in active:
+        raise Refusal("PopART gives the divisor of a remainder no gradient")
     function, fused = RULES[node.op_type]
     g, sums = _builder(node), _builder(node)
 

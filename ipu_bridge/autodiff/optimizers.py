@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
@@ -18,6 +19,16 @@ Schedule = Callable[[int], float]  # from the number of steps already taken
 _BELOW_ONE = 1 - 1e-7
 
 
+def _takes_one_argument(function: Schedule) -> bool:
+    try:
+        inspect.signature(function).bind(0)
+    except TypeError:
+        return False
+    except ValueError:  # a built-in may not say
+        pass
+    return True
+
+
 @dataclass(frozen=True)
 class Optimizer(abc.ABC):
     learning_rate: float | Schedule = 1e-3
@@ -30,6 +41,11 @@ class Optimizer(abc.ABC):
     def __post_init__(self) -> None:
         if not callable(self.learning_rate):
             self.rate_at(0)
+        elif not _takes_one_argument(self.learning_rate):
+            raise OptionError(
+                "learning_rate must be a number or a function of the steps taken, such as "
+                "`lambda step: 0.1 * 0.99**step`. Paddle's schedulers are neither."
+            )
         number("weight_decay", self.weight_decay, 0)
         if self.max_grad_norm is not None:
             number("max_grad_norm", self.max_grad_norm, 1e-30)

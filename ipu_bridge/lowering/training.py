@@ -27,6 +27,7 @@ class Training:
 def differentiable_forms(graph: ir.Graph) -> None:
     """Rewrite what PopART runs, but cannot differentiate or misreads in a training graph."""
     rewrite(graph, _as_gathers)
+    rewrite(graph, _with_true_slopes)
     rewrite(graph, _cast_truth_values)
 
 
@@ -38,6 +39,16 @@ def _as_gathers(g: Builder, node: ir.Node) -> ir.Value | None:
         if widths.any():
             x = g.gather(x, np.pad(np.arange(dims(x)[axis], dtype=I32), widths, mode), axis)
     return x
+
+
+def _with_true_slopes(g: Builder, node: ir.Node) -> ir.Value | None:
+    x = operands(node)[0]
+    if node.op_type in ("Max", "Min") and x is node.inputs[1]:  # both would get the gradient
+        return x
+    # PopART tells the two sides apart by the sign of the result.
+    if node.op_type == "LeakyRelu" and (alpha := attributes(node).get("alpha", 0.01)) <= 0:
+        return g.sub(g.op("Relu", x), g.mul(g.op("Relu", g.op("Neg", x)), alpha))
+    return None
 
 
 def _cast_truth_values(g: Builder, node: ir.Node) -> None:

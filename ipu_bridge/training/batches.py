@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,9 +46,8 @@ def checked_labels(given: Any, loss: Loss, wanted: ir.Value, count: int) -> Arra
     """For `count` micro-batches. Axes of size 1 may differ, as in Paddle's [batch, 1]."""
     if given is None:
         raise InputError(f"The loss {loss.name!r} needs labels.")
-    labels = (
-        np.asarray(given) if isinstance(given, list | int | float) else to_iarray(given).numpy()
-    )
+    is_plain = isinstance(given, list | tuple | int | float)
+    labels = _from_python(given) if is_plain else to_iarray(given).numpy()
     shape = joined_shape(dims(wanted), count)
     if labels.size != math.prod(shape) or labels.squeeze().shape != tuple(
         n for n in shape if n != 1
@@ -62,4 +62,13 @@ def checked_labels(given: Any, loss: Loss, wanted: ir.Value, count: int) -> Arra
                 f"The label {labels[wrong][0]} is neither one of the {classes} classes nor "
                 f"ignore_index ({loss.ignore_index})."
             )
+    elif loss.name.startswith("binary") and (wrong := (labels < 0) | (labels > 1)).any():
+        raise InputError(f"Labels for {loss.name} must be from 0 to 1; got {labels[wrong][0]}.")
     return labels.reshape(shape).astype(dtype(wanted))
+
+
+def _from_python(given: Any) -> Array:
+    with contextlib.suppress(ValueError):  # rows of different lengths
+        if (labels := np.asarray(given)).dtype.kind in "biuf":
+            return labels
+    raise InputError("The labels must be numbers, in rows of one length.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from ipu_bridge.compilation import Compilation
 from ipu_bridge.dialect.values import F32, Array, dtype
 from ipu_bridge.errors import DeviceError, InputError
 from ipu_bridge.executable.signature import Shapes
+from ipu_bridge.lowering.specialize import chosen_outputs
 from ipu_bridge.lowering.training import Training
 from ipu_bridge.model import MAX_CACHED_SHAPES
 from ipu_bridge.planner.text import warning
@@ -21,6 +22,7 @@ from ipu_bridge.runtime.batching import micro_batch_shapes
 from ipu_bridge.runtime.devices import Device
 from ipu_bridge.runtime.program import to_device
 from ipu_bridge.training.backend import Stepper
+from ipu_bridge.training.barriers import cut_off
 from ipu_bridge.training.batches import checked_labels
 from ipu_bridge.training.graphs import Recipe, StepGraph, step_graph
 from ipu_bridge.training.popart import PopartStepper
@@ -58,6 +60,11 @@ class Engine:
             for spec in compilation.declared.values()
         ]
         weights, statistics = find_variables(source.model.graph, [*frozen, *source.frozen])
+        loss = chosen_outputs(source.model.graph, compilation.options.outputs)[0]
+        for name in cut_off(source.model.graph, loss, weights):
+            del weights[name]
+        source.require_plain(weights, recipe.optimizer)
+        self._unreported = [*weights, *source.unused]  # until it is known which get a gradient
         tensors = {name: [np.array(data, F32)] for name, data in (weights | statistics).items()}
         for name in weights:
             tensors[name] += [np.zeros_like(tensors[name][0])] * recipe.optimizer.moments
@@ -109,6 +116,8 @@ class Engine:
             found = step_graph(
                 source, by_name, compilation.constants, compilation.options, self._recipe, how
             )
+            if training:
+                self._report_idle(found.gradients)
             if not found.executable.report.fits:
                 _log.warning("%s", warning(found.executable.report))
             if len(self._graphs) >= MAX_CACHED_SHAPES:
@@ -116,6 +125,15 @@ class Engine:
                 self._steppers.pop(oldest, None)
             self._graphs[key] = found
         return self._graphs[key]
+
+    def _report_idle(self, reached: Collection[str]) -> None:
+        if idle := [name for name in self._unreported if name not in reached]:
+            _log.warning(
+                "%d weights get no gradient from the loss, and stay as they are: %s",
+                len(idle),
+                ", ".join(idle[:8]),
+            )
+        self._unreported = []
 
     def labels(self, given: Any, shapes: Shapes, training: bool, count: int) -> list[Array]:
         """None or one."""

@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
 from ipu_bridge import frontends
+from ipu_bridge.autodiff.optimizers import Optimizer
 from ipu_bridge.dialect.values import Array
 from ipu_bridge.errors import OptionError
 from ipu_bridge.frontends.live import named_examples
 from ipu_bridge.tensors import from_numpy_like
+from ipu_bridge.training.exported import prepare
 
 
 class FileSource:
     """A file, or ONNX in memory. One graph serves every shape that it allows, and both modes."""
 
     examples = None
-    frozen: tuple[str, ...] = ()
+    unused: tuple[str, ...] = ()
 
     def __init__(self, source: Any, ends: tuple[str, ...]) -> None:
-        self.model = frontends.read(source, ends=ends)
-        tensors = (value.const_value for value in self.model.graph.initializers.values())
-        if not any(t is not None and t.dtype.is_floating_point() for t in tensors):
-            # Some exporters write weights as Constant nodes.
-            LiftConstantsToInitializersPass(size_limit=2)(self.model)
+        model = frontends.read(source, ends=ends)
+        self.model = model.clone() if model is source else model
+        is_paddle = any("parameter" in v.meta for v in self.model.graph.initializers.values())
+        self.frozen = () if is_paddle else tuple(prepare(self.model))
+
+    def require_plain(self, weights: Collection[str], optimizer: Optimizer) -> None:
+        """A file records nothing about how its weights are updated."""
 
     def graph_for(self, examples: Any, shapes: Any, training: bool) -> ir.Model:
         return self.model
@@ -44,23 +47,49 @@ class LayerSource:
     """A live Paddle layer. Its weights go by their keys in `state_dict`, which last across runs."""
 
     def __init__(self, layer: Any, ends: tuple[str, ...], examples: Any, shapes: Any) -> None:
+        from ipu_bridge.frontends.paddle.capture import held_in_eval_mode
+
         self._layer, self._ends = layer, ends
+        self._resting = held_in_eval_mode(layer)  # as they are now, whenever it is captured again
         self.examples = named_examples(layer.forward, examples, shapes)
         self._keys = {tensor.name: key for key, tensor in reversed(layer.state_dict().items())}
         self._captured: dict[Any, ir.Model] = {}
-        self.graph_for(None, None, training=False)  # only this capture can be checked
+        evaluated = self.graph_for(None, None, training=False)  # only this capture can be checked
         self.model = self.graph_for(None, None, training=True)
-        from ipu_bridge.frontends.paddle.capture import held_in_eval_mode
+        graph = self.model.graph
+        norms = [node for node in graph.all_nodes() if node.op_type == "BatchNormalization"]
+        fixed = _statistics(node for node in norms if node.meta.get("global_statistics"))
+        for part in self._resting:
+            if hasattr(part, "_variance"):
+                fixed |= {self._keys.get(tensor.name) for tensor in (part._mean, part._variance)}
+        self.frozen = tuple(key for key in graph.initializers if key in fixed)
+        self.unused = tuple(
+            self._keys.get(tensor.name, tensor.name)
+            for tensor in layer.parameters()
+            if not tensor.stop_gradient and self._keys.get(tensor.name) not in graph.initializers
+        )
+        read = {*graph.initializers, *evaluated.graph.initializers}
+        for key, data in self.model.meta["written"].items():
+            if key not in _statistics(norms) and (key in read or data.dtype.kind == "f"):
+                raise OptionError(
+                    f"The layer's forward changes the buffer {key!r}, and training here changes "
+                    "only weights and BatchNorm's statistics. Pass that state as an input."
+                )
 
-        norms, resting = (
-            (p for p in layer.sublayers(True) if hasattr(p, "_variance")),
-            held_in_eval_mode(layer),
-        )
-        fixed = (part for part in norms if part._use_global_stats or part in resting)
-        keys = (
-            self._keys.get(tensor.name) for part in fixed for tensor in (part._mean, part._variance)
-        )
-        self.frozen = tuple(key for key in keys if key in self.model.graph.initializers)
+    def require_plain(self, weights: Collection[str], optimizer: Optimizer) -> None:
+        """Paddle's optimizers heed a parameter's own settings, which ours would pass over."""
+        tensors = self._layer.state_dict()
+        for name in weights:
+            if name not in tensors:
+                raise OptionError(
+                    f"The export trains {name!r}, which is not in the layer's state_dict. Make it "
+                    "a parameter, or remove the hook, such as weight_norm, that computes it."
+                )
+            if own := _own_setting(tensors[name], optimizer):
+                raise OptionError(
+                    f"The parameter {name!r} has its own {own[0]}, but one optimizer updates all "
+                    f"weights alike. Freeze it, or set its {own[1]}."
+                )
 
     def graph_for(self, examples: Any, shapes: Any, training: bool) -> ir.Model:
         from ipu_bridge.frontends.paddle.capture import capture
@@ -71,14 +100,34 @@ class LayerSource:
         examples = named_examples(self._layer.forward, examples, None)
         key = (training, *((name, x.shape) for name, x in examples.items()))
         if key not in self._captured:
-            model = capture(self._layer, examples, None, self._ends, training)
+            model = capture(self._layer, examples, None, self._ends, training, self._resting)
             for value in list(model.graph.initializers.values()):
                 value.name = self._keys.get(value.name, value.name)
             self._captured = {**dict(list(self._captured.items())[-3:]), key: model}
         return self._captured[key]
 
     def write_back(self, layer: Any, weights: Mapping[str, Array]) -> None:
-        _assign((layer or self._layer).state_dict(), weights)
+        if layer is not None and not frontends.is_paddle_layer(layer):
+            raise OptionError(f"write_back takes a paddle.nn.Layer; got {type(layer).__name__}.")
+        _assign((self._layer if layer is None else layer).state_dict(), weights)
+
+
+def _statistics(norms: Iterable[ir.Node]) -> set[str | None]:
+    return {value.name for node in norms for value in node.inputs[3:] if value}
+
+
+def _own_setting(parameter: Any, optimizer: Optimizer) -> tuple[str, str] | None:
+    """Its name, and how to undo it."""
+    if getattr(parameter, "optimize_attr", {}).get("learning_rate", 1) != 1:
+        return "learning rate", 'optimize_attr["learning_rate"] = 1.0'
+    if (decay := getattr(parameter, "regularizer", None)) is not None:
+        strength = getattr(decay, "_coeff", None)
+        is_ours = type(decay).__name__ == "L2Decay" and strength == optimizer.weight_decay
+        if strength != 0 if optimizer.kind == "adamw" else not is_ours:
+            return "regularizer", "regularizer = None"
+    if optimizer.max_grad_norm is not None and not getattr(parameter, "need_clip", True):
+        return "need_clip", "need_clip = True"
+    return None
 
 
 def _assign(tensors: Mapping[str, Any], weights: Mapping[str, Array]) -> None:

@@ -32,6 +32,7 @@ from ipu_bridge.training.processes import processes
 from ipu_bridge.training.sources import FileSource, LayerSource, with_weights
 
 _HALF_LOSS_SCALE = 256.0
+_HALF = ir.DataType.FLOAT16
 _END = object()
 _log = logging.getLogger("ipu_bridge")
 _Rows = TypeVar("_Rows", bound=Sequence[Any] | Array)
@@ -49,7 +50,7 @@ class Trainer(frontends.Provider):
         ignore_index: the label that "cross_entropy" leaves out.
         frozen: names, or patterns with *, of weights and statistics that stay as they are.
         gradient_accumulation: micro-batches that one step takes, joined along axis 0.
-        loss_scale: keeps small gradients within half precision; by default 256 under "fp16".
+        loss_scale: keeps small gradients from vanishing; by default 256 in half precision.
         recompute: on an IPU, trade time for memory by computing activations twice.
         seed: of Dropout.
 
@@ -91,13 +92,12 @@ class Trainer(frontends.Provider):
             raise OptionError(
                 f"optimizer must be our SGD, Adam or AdamW, and loss a name such as {LOSSES}."
             )
-        if loss_scale is None:
-            loss_scale = _HALF_LOSS_SCALE if precision == "fp16" else 1
+        scale = _HALF_LOSS_SCALE if precision == "fp16" else 1
         self._recipe = Recipe(
             Loss(loss, whole("ignore_index", ignore_index, -(2**31), 2**31 - 1)),
             optimizer,
             count("gradient_accumulation", gradient_accumulation),
-            number("loss_scale", loss_scale, 2**-24, 2**24),
+            number("loss_scale", scale if loss_scale is None else loss_scale, 2**-24, 2**24),
             flag("recompute", recompute),
         )
         self.device = devices.choose(device, timeout, cache_dir)
@@ -110,10 +110,12 @@ class Trainer(frontends.Provider):
             )
             example_inputs = input_shapes = None
         elif frontends.is_live(source):
-            raise OptionError("Export a torch module to ONNX to train it.")
+            raise OptionError(f"Export the {type(source).__name__} to ONNX to train it.")
         else:
             self._source = FileSource(source, options.outputs)
         graph = self._source.model.graph
+        if loss_scale is None and any(v.dtype == _HALF for v in graph.initializers.values()):
+            self._recipe = replace(self._recipe, loss_scale=_HALF_LOSS_SCALE)
         if loss not in LOSSES and loss in {value.name for node in graph for value in node.outputs}:
             options = replace(options, outputs=(loss,))
         elif loss not in (*LOSSES, "output"):
@@ -156,6 +158,8 @@ class Trainer(frontends.Provider):
 
     def shard(self, rows: _Rows) -> _Rows:
         """This process's share of an array or list. Shares are equal, so a few rows may be left."""
+        if isinstance(rows, Mapping) or not (isinstance(rows, Sequence) or np.ndim(rows)):
+            raise InputError(f"shard takes an array or a list; got {type(rows).__name__}.")
         return rows[self.rank : len(rows) - len(rows) % self.world_size : self.world_size]  # type: ignore[return-value]
 
     def step(self, inputs: Any, labels: Any = None) -> float:
@@ -173,10 +177,14 @@ class Trainer(frontends.Provider):
         """The mean loss in inference mode, on this process's data. Nothing changes."""
         engine, loss = self._engine, self._recipe.loss
         arrays = model_inputs(engine.specs, inputs)
-        # Whole micro-batches of the training shape need no compile of their own.
+        # Axis 0 may be time, so it is cut into micro-batches only if it is known to be the batch.
         pairs = list(zip((x.shape() for x in arrays), engine.shapes or (), strict=False))
         multiples = {a[0] / b[0] if a and b and a[1:] == b[1:] else 1 for a, b in pairs}
         parts = int(max(multiples)) if len(multiples) == 1 and max(multiples) % 1 == 0 else 1
+        if engine.count == 1 and not any(
+            isinstance((s.shape or "?")[0], int) for s in engine.specs
+        ):
+            parts = 1
         shapes = engine.micro_batch(arrays, parts := max(parts, 1))
         tensors = [*(x.numpy() for x in arrays), *engine.labels(labels, shapes, False, parts)]
         losses, shares = [], []
@@ -202,9 +210,8 @@ class Trainer(frontends.Provider):
         file exists the run resumes from it, passing over the batches that it had seen.
         """
         count("checkpoint_every", checkpoint_every, 2**62)
-        if not isinstance(batches, Iterable) or (
-            count("epochs", epochs) > 1 and isinstance(batches, Iterator)
-        ):
+        count("epochs", epochs)
+        if not isinstance(batches, Iterable) or (epochs > 1 and isinstance(batches, Iterator)):
             raise OptionError(
                 "batches must be an iterable, and for several epochs not an iterator."
             )
@@ -212,7 +219,7 @@ class Trainer(frontends.Provider):
         state, losses = self._engine.counters, []
         state.batches_seen = done = state.batches_seen if resumed else 0
         every = itertools.chain.from_iterable(_in_step(batches) for _ in range(epochs))
-        shown = progress and self.rank == 0
+        shown = flag("progress", progress) and self.rank == 0
         with tqdm(
             total=_length(batches, epochs), initial=done, unit="batch", disable=not shown
         ) as bar:
@@ -225,6 +232,8 @@ class Trainer(frontends.Provider):
                 bar.update()
                 if checkpoint is not None and state.batches_seen % checkpoint_every == 0:
                     self.save_checkpoint(checkpoint)
+        if done and state.batches_seen == done:
+            _log.warning("Nothing was trained: %s has seen %d batches already.", checkpoint, done)
         if checkpoint is not None:
             self.save_checkpoint(checkpoint)
         return losses

@@ -72,7 +72,20 @@ def _is_weight(value: ir.Value, data: Array) -> bool:
 
 
 def _is_layer_or_its_bias(node: ir.Node) -> bool:
-    follows = node.op_type == "Add" and any(
-        before.op_type in _PRODUCTS for before in node.predecessors()
-    )
+    follows = node.op_type == "Add" and any(map(_has_one_channel, node.predecessors()))
     return follows or node.op_type in _LAYERS
+
+
+def _has_one_channel(node: ir.Node) -> bool:
+    """One number added to several channels is no bias, but a constant such as hardswish's 3."""
+    if node.op_type not in _PRODUCTS or not (weight := node.inputs[1]):
+        return False
+    if (source := weight.producer()) and source.op_type == "Transpose":
+        stored = source.inputs[0].const_value if source.inputs[0] else None
+        return stored is not None and stored.shape[0] == 1
+    if weight.const_value is None:
+        return False
+    first = node.op_type == "Conv" or node.attributes.get_int("transB")
+    axis = 0 if first else 1 if node.op_type == "ConvTranspose" else -1
+    shape = weight.const_value.shape
+    return len(shape) < 2 or shape[axis] == 1

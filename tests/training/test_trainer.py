@@ -342,3 +342,29 @@ class TestOnTheDriver:
         machine.failures["prepare"] = MemoryError("tile 0")
         with pytest.raises(ipu_bridge.DeviceError, match="report"):
             trainer().step(X, LABELS)
+
+
+def test_evaluate_does_not_cut_what_may_be_a_sequence():
+    model = net("d = CumSum(a, axis)", axis=0)
+    short, whole = (trainer(model, example_inputs=x) for x in (X[:4], X))
+    assert short.evaluate(X, LABELS) == whole.evaluate(X, LABELS)
+
+
+def test_a_checkpoint_that_leaves_nothing_to_do_is_named(tmp_path, caplog):
+    runs = [trainer().fit([(X, LABELS)], checkpoint=tmp_path / "state") for _ in range(2)]
+    assert (len(runs[1]), caplog.text.count("Nothing was trained")) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: trainer().step(X, [[1], [1, 2]]),
+        lambda: trainer(loss="mse").step(X, [["a"] * 3] * 8),
+        lambda: trainer(loss="binary_cross_entropy_with_logits").step(X, np.full((8, 3), -100)),
+        lambda: trainer().shard(3),
+        lambda: trainer().shard({"x": X}),
+    ],
+)
+def test_bad_data_is_an_input_error(call):
+    with pytest.raises(ipu_bridge.InputError):
+        call()

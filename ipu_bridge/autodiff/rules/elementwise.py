@@ -63,7 +63,7 @@ _SLOPES: dict[str, Any] = {
     "HardSigmoid": lambda g, x, y, alpha=0.2, beta=0.5: g.mul(
         g.mul(_above(g, y, 0), _above(g, 1, y)), alpha
     ),
-    "LeakyRelu": lambda g, x, y, alpha=0.01: g.add(g.mul(_above(g, x, 0), 1 - alpha), alpha),
+    "LeakyRelu": lambda g, x, y, alpha=0.01: g.add(g.mul(_above(g, 0, x), alpha - 1), 1),
     "Log": lambda g, x, y: g.op("Reciprocal", x),
     "Reciprocal": lambda g, x, y: g.op("Neg", _square(g, y)),
     "Relu": lambda g, x, y: _above(g, y, 0),
@@ -127,7 +127,7 @@ def divide(g: Builder, n: Forward) -> Gradients:
 
 @gradient("Mod")
 def modulo(g: Builder, n: Forward, fmod: int = 0) -> Gradients:
-    return n.dy  # PopART gives the divisor none
+    return n.dy
 
 
 @gradient("Pow")

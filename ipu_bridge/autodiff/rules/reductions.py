@@ -41,7 +41,7 @@ def mean(
 def extreme(
     g: Builder, n: Forward, *, axes: Sequence[int] | None = None, keepdims: int = 1
 ) -> Gradients:
-    """On a tie every winner gets it, as in PopART and Paddle."""
+    """On a tie every winner gets it, as in PopART."""
     wins = g.cast(g.op("Equal", n.x, _with_axes(g, n, n.y, axes)), F32)
     return g.mul(wins, _with_axes(g, n, n.dy, axes))
 

@@ -18,7 +18,7 @@ import paddle
 from ipu_bridge.dialect.values import Array
 from ipu_bridge.errors import CompileError, Error, Problem
 from ipu_bridge.frontends.live import last_line, named_examples, split_arguments
-from ipu_bridge.frontends.paddle import reader
+from ipu_bridge.frontends.paddle import dropout, reader
 from ipu_bridge.frontends.paddle.location import ModelFiles
 from ipu_bridge.tensors import from_numpy_like, to_iarray
 
@@ -28,13 +28,24 @@ _TENSOR_TYPES = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
 
 
 def capture(
-    layer: Any, example_inputs: Any, input_shapes: Any, ends: Sequence[str], training: bool = False
+    layer: Any,
+    example_inputs: Any,
+    input_shapes: Any,
+    ends: Sequence[str],
+    training: bool = False,
+    resting: Sequence[Any] = (),
 ) -> ir.Model:
-    """A capture for `training` is random, so it cannot be checked; check the other one first."""
+    """A capture for `training` is random, so it cannot be checked; check the other one first.
+
+    It leaves the sublayers `resting` in evaluation mode. The model's meta["written"] has the
+    buffers that the forward changes, by key.
+    """
     label = type(layer).__name__
     with (
         tempfile.TemporaryDirectory() as folder,
-        _borrowed(layer, training),
+        _borrowed(layer, training, resting),
+        dropout.made_explicit(layer) if training else contextlib.nullcontext(),
+        paddle.set_grad_enabled(True) if training else contextlib.nullcontext(),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
@@ -43,7 +54,9 @@ def capture(
         probes = {name: _telling(example) for name, example in examples.items()}
         with _blamed(label, "its forward fails on the example inputs"), _state_kept(layer):
             args, kwargs = split_arguments(layer.forward, _tensors(probes))
+            before = _buffers(layer) if training else {}
             expected = _arrays(layer(*args, **kwargs))
+            after = _buffers(layer) if training else {}
         if not expected:
             cause, way_out = (
                 "its forward returns no tensor",
@@ -63,7 +76,17 @@ def capture(
             raise CompileError([Problem(label, "layer", cause, way_out)])
         program = next(p for p in (Path(f"{prefix}.json"), Path(f"{prefix}.pdmodel")) if p.exists())
         files = ModelFiles(program, Path(f"{prefix}.pdiparams"))
-        return reader.read(files, ends, output_count=len(expected))
+        model = reader.read(files, ends, output_count=len(expected))
+    model.meta["written"] = {
+        key: data
+        for key, data in before.items()
+        if not np.array_equal(data, after.get(key, data), equal_nan=True)
+    }
+    return model
+
+
+def _buffers(layer: Any) -> dict[str, Array]:
+    return {key: _arrays(b)[0] for key, b in layer.named_buffers() if b._is_initialized()}
 
 
 def _save(layer: Any, prefix: Path, examples: Mapping[str, Array]) -> None:
@@ -114,7 +137,7 @@ def held_in_eval_mode(layer: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _borrowed(layer: Any, training: bool) -> Iterator[None]:
+def _borrowed(layer: Any, training: bool, resting: Sequence[Any]) -> Iterator[None]:
     """In the mode asked for and with plain `forward`s; afterwards every attribute is as it was."""
     saved = [(part, dict(vars(part))) for part in layer.sublayers(include_self=True)]
     try:
@@ -123,12 +146,9 @@ def _borrowed(layer: Any, training: bool) -> Iterator[None]:
             if function := getattr(attributes.get("forward"), "dygraph_function", None):
                 bound = function if inspect.ismethod(function) else function.__get__(part)
                 vars(part)["forward"] = bound
-        resting = held_in_eval_mode(layer)
         (layer.train if training else layer.eval)()
         for part in resting:
             part.training = False
-            if training and isinstance(part, paddle.nn.Dropout) and part.mode == "upscale_in_train":
-                part.p = 0.0  # the saved program would not show that it is off
         yield
     finally:
         for part, attributes in saved:

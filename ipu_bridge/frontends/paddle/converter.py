@@ -167,7 +167,13 @@ class _Converter(Emitter):
         if unknown := sorted(given.keys() - accepted - _BOOKKEEPING):
             raise Refusal(f"{unknown[0]}={given[unknown[0]]!r} is not supported")
         attributes = {name: value for name, value in given.items() if name in accepted}
+        known = len(self.nodes)
         found = function(self, *map(self._operand, operation.inputs), **attributes)
+        if operation.stops_gradient:
+            if len(self.nodes) == known and isinstance(found, ir.Value):
+                found = self.op("Identity", found)  # to carry the mark
+            for node in self.nodes[known:]:
+                node.meta["stops_gradient"] = not any(value.uses() for value in node.outputs)
         results = found if isinstance(found, tuple) else (found,)
         for index, output in enumerate(operation.outputs):
             result = results[index] if index < len(results) else None

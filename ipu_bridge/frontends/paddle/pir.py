@@ -61,6 +61,7 @@ class _Reader:
         self._names: dict[int, str | list[str]] = {}  # by value id; a list for a list of tensors
         self._taken: Counter[str] = Counter()
         self._fetched: list[tuple[int, str, str]] = []
+        self._with_gradient: set[str] = set()
         self._depths: dict[str, int] = {}  # of the block that defines each variable
         self._retyped: dict[
             str, str
@@ -130,7 +131,19 @@ class _Reader:
                     operation, op["O"][0]["%"], inputs[_OVERWRITTEN.get(kind[2:], 0)], depth
                 )
             self._return_writes(operation, depth)
+            self._follow_gradient(operation, op)
             block.operations.append(operation)
+
+    def _follow_gradient(self, operation: Operation, op: Any) -> None:
+        marks = _attributes({"A": op.get("OA", ())}).get("stop_gradient", [False])
+        if all(marks):
+            types = filter(None, map(self._program.types.get, names(operation.outputs)))
+            operation.stops_gradient = any(kind.dtype.kind not in "biu" for kind in types) and any(
+                name in self._with_gradient for name in names(operation.inputs)
+            )
+            self._with_gradient.difference_update(names(operation.outputs))
+        else:
+            self._with_gradient.update(names(operation.outputs))
 
     def _current(self, variable: Any) -> Any:
         if isinstance(variable, list):
@@ -178,6 +191,8 @@ class _Reader:
             self._program.parameters.append(name)
         if stop_gradient or not trainable:
             self._program.frozen.add(name)
+        else:
+            self._with_gradient.add(name)
 
     def _result(self, result: Any, name: str, index: int) -> str | list[str] | None:
         kind, name = result["TT"], self._fresh(f"{name}:{index}")

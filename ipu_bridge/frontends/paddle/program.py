@@ -35,6 +35,7 @@ class Operation:
     attributes: dict[str, Any]
     name: str  # the path of the layer that made it, where the file has one
     blocks: list[Block] = field(default_factory=list)
+    stops_gradient: bool = False  # an operand takes a gradient, but no result does
 
 
 @dataclass

@@ -26,6 +26,7 @@ from ipu_bridge.dialect.values import (
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.norms import layer_norm, standardize_groups
 from ipu_bridge.lowering.registry import Context, rule
+from ipu_bridge.lowering.rules.reductions import length
 
 Results = tuple[ir.Value, ...]
 
@@ -84,7 +85,7 @@ def batch_normalization(
     asks = training_mode or (g.opset < 14 and any(value.name for value in g.node.outputs[1:]))
     if g.training and not g.training.evaluating and constant(mean) is None:
         return _trained(g, x, parameters, epsilon, momentum)
-    if asks and not g.training:
+    if asks:
         return _batch_statistics(g, x, parameters, epsilon, momentum, spatial)
     with g.full_precision():
         scale, bias, mean, variance = (_from_channel_axis(g, value, x) for value in parameters)
@@ -227,7 +228,7 @@ def lp_normalization(g: Context, x: ir.Value, *, axis: int = -1, p: int = 2) -> 
         wide = _widened(g, x)
         terms = g.op("Abs", wide) if p == 1 else g.mul(wide, wide)
         norm = g.reduce("ReduceSum", terms, [axis], keepdims=True)
-        norm = norm if p == 1 else g.op("Sqrt", norm)
+        norm = norm if p == 1 else length(g, norm)
         # A vector of zeros stays one.
         normalized = g.div(wide, g.where(g.op("Equal", norm, 0), 1, norm))
     return g.cast(normalized, dtype(x))

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from ipu_bridge.dialect.values import I32, I64, Array, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
+from ipu_bridge.lowering.rules.reductions import length
 from ipu_bridge.lowering.rules.windows import (
     Ints,
     Window,
@@ -136,7 +137,7 @@ def _need_elements(windows: Sequence[Window]) -> None:
 def _norm(g: Context, x: ir.Value, p: int, add_up: Callable[[ir.Value], ir.Value]) -> ir.Value:
     with g.full_precision():  # powers overflow float16 long before the norm does
         if p == 2:
-            return g.op("Sqrt", add_up(g.mul(x, x)))
+            return length(g, add_up(g.mul(x, x)))
         magnitudes = g.op("Abs", x)
         if p == 1:
             return add_up(magnitudes)

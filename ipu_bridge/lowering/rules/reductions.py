@@ -51,13 +51,21 @@ def reduction(
             with g.full_precision():
                 real = g.cast(x, F32 if element in (F16, F32) else F64)
                 if op_type == "ReduceL2":
-                    result = g.op("Sqrt", reduce("ReduceSum", g.mul(real, real)))
+                    result = length(g, reduce("ReduceSum", g.mul(real, real)))
                 elif op_type == "ReduceLogSum":
                     result = g.op("Log", reduce("ReduceSum", real))
                 else:
                     result = g.reshape(_log_sum_exp(g, real, over), shape)
                 return g.cast(result, element)
     return reduce(op_type, x)
+
+
+def length(g: Context, squares: ir.Value) -> ir.Value:
+    """The root of a sum of squares. For a vector of zeros its gradient must be 0, not NaN."""
+    if not g.training:
+        return g.op("Sqrt", squares)
+    is_zero = g.op("Equal", squares, 0)
+    return g.where(is_zero, 0, g.op("Sqrt", g.where(is_zero, 1, squares)))
 
 
 def _log_sum_exp(g: Builder, x: ir.Value, axes: Sequence[int]) -> ir.Value:

@@ -39,7 +39,10 @@ def binary_cross_entropy(
     g: Emitter, p: ir.Value, label: ir.Value, *, epsilon: float = 0
 ) -> ir.Value:
     def term(chance: ir.Value, share: ir.Value) -> ir.Value:
-        return g.op("Mul", share, g.op("Max", g.op("Log", g.op("Add", chance, epsilon)), -100))
+        # Clamping the logarithm of 0 afterwards would make its gradient NaN.
+        is_zero = g.op("Equal", chance := g.op("Add", chance, epsilon), 0)
+        logarithm = g.op("Max", g.op("Log", g.op("Where", is_zero, 1, chance)), -100)
+        return g.op("Mul", share, g.op("Where", is_zero, -100, logarithm))
 
     return g.op("Neg", g.op("Add", term(p, label), term(g.op("Sub", 1, p), g.op("Sub", 1, label))))
 

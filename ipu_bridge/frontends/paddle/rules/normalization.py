@@ -44,7 +44,9 @@ def batch_norm(
     if trainable_statistics and not use_global_stats:  # the batch's own, even at inference
         operands = (x, *parameters, mean, variance)
         return g.multi("BatchNormalization", 3, *operands, **attrs, training_mode=1)[0]
-    return g.op("BatchNormalization", x, *parameters, mean, variance, **attrs)
+    y = g.op("BatchNormalization", x, *parameters, mean, variance, **attrs)
+    g.nodes[-1].meta["global_statistics"] = use_global_stats
+    return y
 
 
 @rule("instance_norm")
