@@ -9,26 +9,35 @@ from __future__ import annotations
 import itertools
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.dialect.operators import ELEMENTWISE
-from ipu_bridge.dialect.values import attributes, constant, dims, rank, scalar
+from ipu_bridge.dialect.values import attributes, constant, dims, operands, rank, scalar
 
 _ALONG_AXIS = frozenset({"ArgMax", "ArgMin", "TopK", "Softmax", "LogSoftmax"})
 _SCATTERS = frozenset({"ScatterElements", "ScatterReduce"})
+# Row numbers are harmless once they have served as indices, so only these pass them on.
+_KEEPS_NUMBERS = frozenset(
+    {"Add", "Sub", "Mul", "Cast", "Concat", "Identity", "Reshape", "Transpose"}
+)
 _MIXED = -1
 Rows = tuple[int, ...]
 
 
 def follow_rows(graph: ir.Graph, batch: int) -> tuple[ir.Node | None, dict[ir.Value, int]]:
-    """The first node that mixes rows, and the outputs' batch axes where they are known.
+    """The first node that mixes or numbers rows, and the outputs' batch axes where they are known.
 
     Every input has `batch` rows along axis 0.
     """
     strides = {value: math.prod(dims(value)[1:]) for value in graph.inputs if batch > 1}
     picked: dict[ir.Value, Rows] = {}  # what comes from only some rows, as in a loop over them
+    numbered: dict[ir.Value, ir.Node] = {}  # what tells a row's place in the batch, and since when
     for node in graph:
         followed = [(i, v) for i, v in enumerate(node.inputs) if v is not None and v in strides]
+        marks = [numbered[v] for v in node.inputs if v is not None and v in numbered]
+        if len(marks) == 1 and node.op_type in _KEEPS_NUMBERS:
+            numbered[node.outputs[0]] = marks[0]
         if parts := [picked[v] for v in node.inputs if v is not None and v in picked]:
             joined = tuple(dict.fromkeys(itertools.chain(*parts)))
             if node.op_type in _SCATTERS or (node.op_type == "Concat" and followed):
@@ -55,6 +64,11 @@ def follow_rows(graph: ir.Graph, batch: int) -> tuple[ir.Node | None, dict[ir.Va
                         return node, {}
                     if moved is not None and dims(y)[moved : moved + 1] == (size,):
                         found[y].add(within * math.prod(dims(y)[moved + 1 :]))
+                        if size == batch and _differs_by_row(node, moved, batch):
+                            if marks:  # this may well undo the first
+                                numbered.pop(y, None)
+                            else:
+                                numbered[y] = node
         if any(len(places) > 1 for places in found.values()):  # each row meets every other
             return node, {}
         strides.update((y, places.pop()) for y, places in found.items() if places)
@@ -65,7 +79,19 @@ def follow_rows(graph: ir.Graph, batch: int) -> tuple[ir.Node | None, dict[ir.Va
         if size == batch and strides.get(y) == math.prod(dims(y)[axis + 1 :])
     }
     lost = (y for y in graph.outputs if y in picked or (y in strides and y not in axes))
-    return next((y.producer() for y in lost), None), axes
+    culprits = [*(y.producer() for y in lost), *map(numbered.get, graph.outputs)]
+    return next((node for node in culprits if node is not None), None), axes
+
+
+def _differs_by_row(node: ir.Node, axis: int, batch: int) -> bool:
+    """Whether it joins in a constant that differs along this axis of its result."""
+    from_end = axis - rank(node.outputs[0])
+    for value in operands(node) if node.op_type in ("Add", "Sub", "Mul", "Concat") else ():
+        source = value.producer()
+        data = constant(source.inputs[0] if source and source.op_type == "Expand" else value)
+        if data is not None and data.ndim >= -from_end and data.shape[from_end] == batch:
+            return len({row.tobytes() for row in np.moveaxis(data, from_end, 0)}) > 1
+    return False
 
 
 def _picked_rows(node: ir.Node, axis: int, batch: int) -> dict[ir.Value, Rows]:

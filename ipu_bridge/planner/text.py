@@ -39,8 +39,10 @@ def figures(report: Report) -> dict[str, str]:
         "Fullest tile": f"{in_bytes(report.peak_tile_bytes)} ({share:.0%})",
         "Cycles per micro-batch": f"{report.cycles:,}",
         f"Step of {report.samples_per_step:,}": f"{report.latency_s * 1e3:,.3f} ms",
-        "Host transfer, within that": f"{report.host_s * 1e3:,.3f} ms",
-        "Samples per second": f"{report.throughput:,.0f}",
+        "Host transfer in it": f"{report.host_s * 1e3:,.3f} ms",
+        "Samples per second": format(
+            report.throughput, ",.0f" if report.throughput > 99 else ".3g"
+        ),
     }
 
 

@@ -42,10 +42,13 @@ def micro_batch_shapes(specs: Sequence[TensorSpec], shapes: Shapes, options: Opt
             count > 1 and not options.batch_size
         )
         if fault := call_spec(spec, options).mismatch(shape):
-            raise InputError(f"The input {spec.name!r} {fault}.{joined}")
+            only_rows = shape and spec.shape and spec.shape[1:] == shape[1:]
+            hint = " With batch_size (--batch-size), any number of rows will do." * bool(only_rows)
+            raise InputError(f"The input {spec.name!r} {fault}.{joined or hint}")
         if options.batch_size:
             if shape[:1] != shapes[0][:1] or not shape:
-                raise InputError(f"With batch_size, all inputs need as many rows; got {shapes}.")
+                named = {s.name: given for s, given in zip(specs, shapes, strict=True)}
+                raise InputError(f"With batch_size, all inputs need as many rows; got {named}.")
             shape = (options.batch_size, *shape[1:])
         elif count > 1:
             if not shape or shape[0] % count:
@@ -114,6 +117,9 @@ def with_batch_axes(executable: Executable, doubled: Sequence[TensorSpec] = ()) 
             raise CompileError([Problem(spec.name, "output", cause, way_out)])
         outputs.append(replace(spec, batch_axis=axes[0]))
     if mixing:
-        cause = "it mixes the rows of a batch, so splitting or padding one would change the results"
+        cause = (
+            "it mixes the rows of a batch or tells them apart by their place, so splitting or "
+            "padding one would change the results"
+        )
         raise CompileError([problem(mixing, cause, way_out)])
     return replace(executable, signature=replace(executable.signature, outputs=tuple(outputs)))

@@ -41,11 +41,10 @@ class Program:
 
     def run(self, inputs: Sequence[_native.IArray]) -> list[Array]:
         """The inputs must already have been checked against the signature."""
-        if not self._step_rows:
-            return self._step(inputs)
         if not any(self._batch_axes):
-            return in_steps(self._step, inputs, self._step_rows)
-        results = in_steps(self._step_with_rows_first, inputs, self._step_rows)
+            rows = self._step_rows
+            return in_steps(self._step, inputs, rows) if rows else self._step(inputs)
+        results = in_steps(self._step_with_rows_first, inputs, self._step_rows or inputs[0].dim(0))
         return [
             np.ascontiguousarray(np.moveaxis(result, 0, axis))
             for result, axis in zip(results, self._batch_axes, strict=True)

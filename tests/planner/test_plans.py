@@ -1,3 +1,4 @@
+import dataclasses
 import html.parser
 import json
 
@@ -8,6 +9,7 @@ import pytest
 import ipu_bridge
 from ipu_bridge.cli import main
 from ipu_bridge.planner.targets import TARGETS
+from ipu_bridge.planner.text import figures
 from tests.support import assert_close, assert_matches, lowered_graph, normal, parse
 
 
@@ -86,6 +88,11 @@ def test_auto_takes_the_fewest_ipus_that_fit(small_ipus, caplog):
 def test_a_tensor_that_two_ipus_hold_is_listed_once():
     names = [tensor.name for tensor in report(layers(2, 4, "999"), num_ipus=2).largest_tensors]
     assert len(names) == len(set(names))
+
+
+def test_a_slow_model_is_not_said_to_give_no_samples():
+    slow = dataclasses.replace(report(layers(1)), device_s=32.0, host_s=0.0)
+    assert figures(slow)["Samples per second"] == "0.25"
 
 
 def test_stages_are_balanced_and_pipelining_overlaps_them():

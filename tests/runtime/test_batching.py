@@ -48,6 +48,9 @@ def test_micro_batches_are_joined_along_axis_0_which_scalars_gain():
         "[mix] m = ReduceMean(x, zero) y = Sub(x, m)",
         "t = Transpose(x) [mix] y = MatMul(x, t)",
         "t = Transpose(x) r = Reshape(t, flat) s = Relu(r) [mix] m = ReduceMax(s) y = Div(x, m)",
+        "n = Shape<end = 1>(x) r = Range(zero, n, one) c = Cast<to = 1>(r) u = Unsqueeze(c, one) "
+        "[mix] j = Concat<axis = 1>(u, x) y = Add(j, half)",
+        "u = Unsqueeze(x, one) [mix] m, y = MaxPool<kernel_shape = [2]>(u)",
         "r = Gather(x, zero) [mix] y = Sub(x, r)",
         "a, b = Split<num_outputs = 2>(x) [mix] y = Concat<axis = 0>(b, a)",
         "a, b = Split<num_outputs = 2>(x) [mix] s = Add(a, b) y = Concat<axis = 0>(s, s)",
@@ -56,7 +59,8 @@ def test_micro_batches_are_joined_along_axis_0_which_scalars_gain():
 def test_batch_size_refuses_a_model_that_mixes_rows(body):
     with pytest.raises(ipu_bridge.CompileError, match=r"'mix'.*mixes the rows"):
         ipu_bridge.compile(
-            parse(f"g (float[N, 4] x) => (y) {{ {body} }}", zero=[0], flat=[-1]), batch_size=4
+            parse(f"g (float[N, 4] x) => (y) {{ {body} }}", zero=[0], one=[1], flat=[-1], half=0.5),
+            batch_size=4,
         )
 
 
@@ -84,6 +88,22 @@ def test_a_fixed_batch_is_named_as_the_cause():
         )
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "m, i = MaxPool<kernel_shape = [2], strides = [2]>(x) "
+        "y = MaxUnpool<kernel_shape = [2], strides = [2]>(m, i)",
+        "m, i = MaxPool<kernel_shape = [2]>(x) n, j = MaxPool<kernel_shape = [1]>(x) "
+        "first = Slice(j, zero, one, two) y = Sub(i, first)",
+        "i = ArgMax<axis = 1>(x) y = GatherElements<axis = 1>(x, i)",
+    ],
+)
+def test_batch_size_accepts_row_numbers_that_do_not_reach_an_output(body):
+    model = parse(f"g (float[N, 4, 4] x) => (y) {{ {body} }}", zero=[0], one=[1], two=[2])
+    x = normal(7, 4, 4)
+    assert_close(ipu_bridge.compile(model, batch_size=4)(x), onnx_runtime(model, {"x": x})[0])
+
+
 def test_batch_size_accepts_a_loop_over_the_rows():
     model = parse(
         """g (float[N, 4] x) => (y) { a, b = Split<num_outputs = 2>(x)
@@ -104,6 +124,13 @@ def test_an_output_may_have_its_batch_on_another_axis(batch, steps, tmp_path):
     loaded, x = ipu_bridge.load(tmp_path / "m.ipub"), normal(7, 4, 4)
     for got, expected in zip(loaded(x), onnx_runtime(model, {"x": x}), strict=True):
         assert_close(got, expected)
+    step = {"x": x[: batch * steps]}
+    assert_close(loaded.run(step, on_layer=lambda *_: None)["h"], loaded.run(step)["h"])
+
+
+def test_too_many_rows_point_to_batch_size():
+    with pytest.raises(ipu_bridge.InputError, match="--batch-size"):
+        ipu_bridge.compile(LINEAR, input_shapes={"x": (1, 4)})(W)
 
 
 def test_out_buffers_are_filled_and_returned():
