@@ -21,10 +21,11 @@ from ipu_bridge.serving.limits import Limits
 _TOKEN_VARIABLE = "IPU_BRIDGE_TOKEN"
 _LIMITS = {
     "max_body_bytes": "of a request, also after decompression",
+    "max_answer_bytes": "of the outputs of a request; a value in JSON counts as 32",
     "max_queue": "requests that may wait for one model",
     "max_wait_ms": "how long a request waits for its batch to fill",
     "max_shapes": "shapes compiled for a model with free dimensions",
-    "body_timeout": "seconds for a client to send its body",
+    "body_timeout": "seconds for a client to send its body, or to read more of its answer",
 }
 
 
@@ -78,7 +79,9 @@ def run(arguments: argparse.Namespace) -> None:
             )
 
         app = application(endpoints, limits, metrics, token)
-        server.serve(app, bound, arguments.tls_cert, arguments.tls_key, on_ready)
+        server.serve(
+            app, bound, arguments.tls_cert, arguments.tls_key, limits.body_timeout, on_ready
+        )
     for endpoint in endpoints.values():
         endpoint.model.close()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hmac
+import json
 import logging
 import time
 from collections.abc import Mapping
@@ -16,11 +17,13 @@ from starlette.routing import Route
 
 from ipu_bridge import __version__
 from ipu_bridge.errors import CompileError, Error, InputError, StoppedOnData
-from ipu_bridge.serving.bodies import Bodies
+from ipu_bridge.serving.bodies import Bodies, has_unread_body
+from ipu_bridge.serving.connections import ABANDONED
 from ipu_bridge.serving.endpoint import VERSION, Endpoint
-from ipu_bridge.serving.limits import Limits, Rejection
+from ipu_bridge.serving.limits import ANSWERS_IN_MEMORY, Allowance, Limits, Rejection
 from ipu_bridge.serving.metrics import Metrics
 from ipu_bridge.serving.protocol import JSON_LENGTH_HEADER
+from ipu_bridge.serving.responses import SLICE_BYTES, EarlyRefusal, LargeAnswer
 
 _MORE_HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -43,7 +46,8 @@ def application(
         Route("/v2", handlers.server_metadata),
         Route("/metrics", handlers.metrics),
     ]
-    return Starlette(routes=routes, exception_handlers={Error: _refusal, HTTPException: _refusal})
+    refusals = dict.fromkeys((Error, HTTPException), handlers.refusal)
+    return Starlette(routes=routes, exception_handlers=refusals)
 
 
 def _status(error: Exception) -> int:
@@ -54,18 +58,24 @@ def _status(error: Exception) -> int:
     return 400 if isinstance(error, InputError | CompileError | StoppedOnData) else 500
 
 
-async def _refusal(request: Request, error: Exception) -> Response:
-    if (status := _status(error)) == 500:
-        _log.error("%s", error)
-    return JSONResponse({"error": str(error)}, status, _MORE_HEADERS.get(status))
-
-
 class _Handlers:
     def __init__(
         self, endpoints: Mapping[str, Endpoint], limits: Limits, metrics: Metrics, token: str | None
     ) -> None:
         self._endpoints, self._metrics, self._bodies = endpoints, metrics, Bodies(limits)
-        self._token = token and token.encode()
+        self._token, self._patience = token and token.encode(), limits.body_timeout
+        self._answers = Allowance(limits.max_answer_bytes * ANSWERS_IN_MEMORY)
+
+    async def refusal(self, request: Request, error: Exception) -> Response:
+        if (status := _status(error)) == 500:
+            _log.error("%s", error)
+        body = json.dumps(
+            {"error": str(error)}
+        ).encode()  # as ASCII, whatever a client's text holds
+        headers = {"content-type": "application/json", **_MORE_HEADERS.get(status, {})}
+        if has_unread_body(request):
+            return EarlyRefusal(body, status, headers, 0 if status == 408 else self._patience)
+        return Response(body, status, headers)
 
     def _authorize(self, request: Request) -> None:
         if self._token:
@@ -90,13 +100,18 @@ class _Handlers:
         try:
             async with self._bodies.read(request) as body:
                 answer, headers = await endpoint.infer(
-                    body, request.headers.get(JSON_LENGTH_HEADER)
+                    body,
+                    request.headers.get(JSON_LENGTH_HEADER),
+                    self._answers,
+                    lambda: ABANDONED in request.scope,
                 )
         except Exception as error:
             self._metrics.requests.labels(endpoint.name, _status(error)).inc()
             raise
         self._metrics.requests.labels(endpoint.name, 200).inc()
         self._metrics.seconds.labels(endpoint.name).observe(time.perf_counter() - start)
+        if len(answer) > SLICE_BYTES:
+            return LargeAnswer(answer, headers, self._answers)
         return Response(answer, headers=headers)
 
     async def health(self, request: Request) -> Response:

@@ -27,6 +27,7 @@ class _Job(NamedTuple):
     rows: int
     kind: object  # jobs of one kind can be joined
     deadline: float
+    is_abandoned: Callable[[], bool]
     answer: asyncio.Future[Tensors]
 
 
@@ -34,11 +35,16 @@ class Batcher:
     def __init__(
         self,
         run: Callable[[Tensors], Tensors],
+        batch_axes: Callable[[], Mapping[str, int]],
         step_rows: int,
         limits: Limits,
         on_batch: Callable[[int], None],
     ) -> None:
-        """`step_rows` fill the device once; 0 if requests cannot be joined."""
+        """`step_rows` fill the device once; 0 if requests cannot be joined.
+
+        `batch_axes` says where each result of the latest run has its rows.
+        """
+        self._batch_axes = batch_axes
         self._run, self._step_rows, self._limits, self._on_batch = run, step_rows, limits, on_batch
         self.waiting: deque[_Job] = deque()
         self._thread = ThreadPoolExecutor(1)
@@ -47,7 +53,9 @@ class Batcher:
         self._is_crowded = False
         self._quick: set[object] = set()  # kinds of job
 
-    async def submit(self, inputs: Tensors) -> Tensors:
+    async def submit(self, inputs: Tensors, is_abandoned: Callable[[], bool] = bool) -> Tensors:
+        if len(self.waiting) >= self._limits.max_queue:
+            self.waiting = deque(filter(_is_awaited, self.waiting))
         if len(self.waiting) >= self._limits.max_queue:
             raise Rejection(
                 429, f"The model's queue of {self._limits.max_queue} is full. Try again."
@@ -55,9 +63,8 @@ class Batcher:
         loop, skip = asyncio.get_running_loop(), bool(self._step_rows)
         rows = len(next(iter(inputs.values()))) if skip else 1
         kind = tuple(x.shape[skip:] for x in inputs.values())
-        job = _Job(
-            inputs, rows, kind, loop.time() + self._limits.max_wait_ms / 1e3, loop.create_future()
-        )
+        deadline = loop.time() + self._limits.max_wait_ms / 1e3
+        job = _Job(inputs, rows, kind, deadline, is_abandoned, loop.create_future())
         self.waiting.append(job)
         self._arrived.set()
         if self._worker is None or self._worker.done():
@@ -68,8 +75,9 @@ class Batcher:
         while self.waiting:
             if self._is_crowded:  # a lone client would wait for nothing
                 await self._until_full()
-            jobs = self._take()
-            if jobs[0].kind in self._quick and jobs[0].rows <= max(1, self._step_rows):
+            if not (jobs := [*filter(_is_awaited, self._take())]):
+                continue
+            if jobs[0].kind in self._quick and jobs[0].rows <= (self._step_rows or 1):
                 outcomes = self._outcomes(jobs)
             else:
                 outcomes = await asyncio.get_running_loop().run_in_executor(
@@ -128,6 +136,15 @@ class Batcher:
             {name: np.concatenate([job.inputs[name] for job in jobs]) for name in jobs[0].inputs}
         )
         edges = itertools.pairwise(itertools.accumulate((job.rows for job in jobs), initial=0))
+        before = {name: (slice(None),) * axis for name, axis in self._batch_axes().items()}
         return [
-            {name: array[start:stop] for name, array in results.items()} for start, stop in edges
+            {name: array[*before[name], start:stop] for name, array in results.items()}
+            for start, stop in edges
         ]
+
+
+def _is_awaited(job: _Job) -> bool:
+    """If not, the job is ended here."""
+    if not job.answer.done() and job.is_abandoned():
+        job.answer.set_exception(Rejection(499, "The client went away."))
+    return not job.answer.done()

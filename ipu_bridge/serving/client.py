@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import urllib.parse
@@ -67,13 +68,20 @@ class RemoteModel(Callee):
         self._pool: urllib3.PoolManager | None = pool
         self._url, self._credentials = url, {"authorization": f"Bearer {token}"} if token else {}
         try:
-            signature, self._options = _described(json.loads(self._request("GET", "").data))
+            metadata = json.loads(self._request("GET", "").data)
+            signature, self._options, is_exact = _described(metadata)
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise RemoteError(
                 f"{url} does not describe a model of numeric tensors ({error!r})."
             ) from None
         super().__init__(signature)
-        self._results = {spec.name: call_spec(spec, self._options) for spec in signature.outputs}
+        # Sources often declare their outputs wrongly, and a local model does not hold them to it.
+        self._results = {
+            spec.name: call_spec(spec, self._options)
+            if is_exact
+            else TensorSpec(spec.name, None, None)
+            for spec in signature.outputs
+        }
 
     def close(self) -> None:
         if pool := self._pool:
@@ -94,10 +102,7 @@ class RemoteModel(Callee):
         response = self._request("POST", "/infer", *protocol.pack(fields, "inputs", inputs, inputs))
         expected = self._results
         if self._options.batch_size:
-            expected = {
-                n: replace(s, shape=s.shape and (shapes[0][0], *s.shape[1:]))
-                for n, s in expected.items()
-            }
+            expected = {n: _with_rows(spec, shapes[0][0]) for n, spec in expected.items()}
         try:
             length = response.headers.get(protocol.JSON_LENGTH_HEADER)
             _, results = protocol.unpack(response.data, length, "outputs", expected)
@@ -112,16 +117,19 @@ class RemoteModel(Callee):
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> urllib3.BaseHTTPResponse:
-        if self._pool is None:
+        if (pool := self._pool) is None:
             raise RemoteError("The model is closed.")
+        headers = {**self._credentials, **(headers or {})}
+        send = functools.partial(
+            pool.urlopen, method, self._url + path, False, body=body, headers=headers
+        )
         try:
-            response = self._pool.urlopen(
-                method,
-                self._url + path,
-                False,
-                body=body,
-                headers={**self._credentials, **(headers or {})},
-            )
+            try:
+                response = send()
+            except urllib3.exceptions.ProtocolError:
+                # The server may have closed a kept connection just as it was used again.
+                pool.clear()
+                response = send()
         except urllib3.exceptions.HTTPError as error:
             raise RemoteError(f"No answer from {self._url}: {error}") from None
         if response.status == 200:
@@ -135,11 +143,18 @@ class RemoteModel(Callee):
         raise refusal
 
 
-def _described(metadata: Mapping[str, Any]) -> tuple[Signature, Options]:
-    """Other servers have only the protocol's own fields."""
+def _with_rows(spec: TensorSpec, rows: int) -> TensorSpec:
+    if not spec.shape:
+        return spec
+    axis = spec.batch_axis
+    return replace(spec, shape=(*spec.shape[:axis], rows, *spec.shape[axis + 1 :]))
+
+
+def _described(metadata: Mapping[str, Any]) -> tuple[Signature, Options, bool]:
+    """With whether the outputs are exact. Other servers have only the protocol's own fields."""
     if own := metadata.get("ipu_bridge"):
         options = Options(batch_size=own["batch_size"], batches_per_step=own["batches_per_step"])
-        return Signature.from_json(own["signature"]), options
+        return Signature.from_json(own["signature"]), options, own["outputs_are_exact"]
     inputs, outputs = (
         tuple(
             TensorSpec(
@@ -151,4 +166,4 @@ def _described(metadata: Mapping[str, Any]) -> tuple[Signature, Options]:
         )
         for side in ("inputs", "outputs")
     )
-    return Signature(inputs, outputs), Options()
+    return Signature(inputs, outputs), Options(), True

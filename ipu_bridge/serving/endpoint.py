@@ -3,24 +3,38 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from ipu_bridge.collector import collection_paused
 from ipu_bridge.compilation import Compilation
 from ipu_bridge.compiler import model_of
 from ipu_bridge.dialect.values import Array
-from ipu_bridge.errors import InputError
+from ipu_bridge.errors import InputError, OptionError
 from ipu_bridge.executable.executable import Executable
+from ipu_bridge.executable.signature import Shapes
 from ipu_bridge.model import Model
 from ipu_bridge.runtime.batching import call_spec, micro_batch_shapes
 from ipu_bridge.runtime.devices import Device
 from ipu_bridge.serving import protocol
 from ipu_bridge.serving.batcher import Batcher
-from ipu_bridge.serving.limits import MAX_STEPS_PER_REQUEST, Limits, Rejection, ShapeBudget
+from ipu_bridge.serving.limits import (
+    JSON_VALUE_BYTES,
+    MAX_STEPS_PER_REQUEST,
+    Allowance,
+    Limits,
+    Rejection,
+    ShapeBudget,
+)
 from ipu_bridge.serving.metrics import Metrics
 
 VERSION = "1"
 _LARGE_BYTES = 2**18  # above this, coding a message leaves the event loop
+_MAX_ID_LENGTH = 4096
+# One thread, so that only one large message at a time is held as Python objects.
+_CODER = ThreadPoolExecutor(1)
 _T = TypeVar("_T")
 
 
@@ -33,19 +47,33 @@ class Endpoint:
         limits: Limits,
         metrics: Metrics,
     ) -> None:
-        self.name = name
+        self.name, self._limits = name, limits
+        self._budget: ShapeBudget | None = None  # if the inputs have free dimensions
+        if isinstance(source, Compilation) and source.options.precision == "auto":
+            raise OptionError(
+                "--precision auto needs sample inputs. Give them to `ipu-bridge compile`, and "
+                "serve the .ipub that it writes."
+            )
         if isinstance(source, Compilation) and source.static_shapes is None:
-            budget = ShapeBudget(source.build, limits.max_shapes)
+            budget = ShapeBudget(source.build, source.declared_signature, limits.max_shapes)
+            self._budget = budget
             self.model = Model(source.declared_signature, source.options, device, budget)
         else:
             self.model = model_of(source, device)
             self.model._load()  # so that "ready" is true
         self._options, signature = source.options, self.model.signature
+        if self._options.batch_size and not signature.inputs:
+            raise OptionError(f"{name} has no inputs to take rows from. Leave out --batch-size.")
         self._inputs = {spec.name: call_spec(spec, self._options) for spec in signature.inputs}
         self._outputs = {spec.name: call_spec(spec, self._options) for spec in signature.outputs}
         self._step_rows = (self._options.batch_size or 0) * self._options.micro_batches
+        self._row_bytes: dict[Shapes, int] = {}  # of all results, by the shapes of one input row
         self._batcher = Batcher(
-            self.model.run, self._step_rows, limits, metrics.batches.labels(name).observe
+            self.model.run,
+            self._batch_axes,
+            self._step_rows,
+            limits,
+            metrics.batches.labels(name).observe,
         )
         metrics.queued.labels(name).set_function(lambda: len(self._batcher.waiting))
 
@@ -59,44 +87,96 @@ class Endpoint:
             # For our own client: names of dimensions, and ranks that are not known.
             "ipu_bridge": {
                 "signature": self.model.signature.to_json(),
+                "outputs_are_exact": not self._budget,  # or only what the source declares
                 "batch_size": self._options.batch_size,
                 "batches_per_step": self._options.micro_batches,
             },
         }
 
-    async def infer(self, body: bytes, json_length: str | None) -> tuple[bytes, dict[str, str]]:
-        message, inputs = await _sized(
-            len(body), protocol.unpack, body, json_length, "inputs", self._inputs
+    async def infer(
+        self,
+        body: bytes,
+        json_length: str | None,
+        memory: Allowance,
+        is_abandoned: Callable[[], bool],
+    ) -> tuple[bytes, dict[str, str]]:
+        """`memory` is that of all answers."""
+        inputs, is_binary, fields = await _sized(len(body), self._decoded, body, json_length)
+        skip = bool(self._step_rows)
+        rows = len(next(iter(inputs.values()))) if skip else 1
+        kind = tuple([x.shape[skip:] for x in inputs.values()])
+        if kind not in self._row_bytes:
+            if self._budget:  # a shape that will not be compiled need not wait to hear so
+                shapes, specs = tuple(x.shape for x in inputs.values()), self.model.signature.inputs
+                self._budget.check(micro_batch_shapes(specs, shapes, self._options))
+            if skip and rows > self._step_rows:  # one row shows how large the answer would be
+                first = {name: x[:1] for name, x in inputs.items()}
+                self._row_bytes[kind] = _bytes(await self._batcher.submit(first, is_abandoned))
+        expected = rows * self._row_bytes.get(kind, 0)
+        if expected > self._limits.max_answer_bytes:
+            raise self._too_large(expected, f"The outputs for the inputs {list(inputs)}")
+        memory.check(expected)
+        memory.held += expected
+        try:
+            results = await self._batcher.submit(inputs, is_abandoned)
+            if not expected:
+                self._row_bytes[kind] = _bytes(results) // rows
+            wanted, binary, size = {}, set(), 0
+            for name, flag in is_binary.items():
+                wanted[name] = x = results[name]
+                size += x.nbytes if flag else x.size * JSON_VALUE_BYTES
+                if flag:
+                    binary.add(name)
+            if size > self._limits.max_answer_bytes:
+                raise self._too_large(size, f"The outputs {list(wanted)}")
+            return await _sized(size, protocol.pack, fields, "outputs", wanted, binary)
+        finally:
+            memory.held -= expected
+
+    def _batch_axes(self) -> dict[str, int]:
+        return {spec.name: spec.batch_axis for spec in self.model._current().signature.outputs}
+
+    def _too_large(self, size: int, subject: str) -> Rejection:
+        return Rejection(
+            413,
+            f"{subject} take {size:,} bytes; the limit is {self._limits.max_answer_bytes:,}. Send "
+            "fewer rows, and ask for binary data.",
         )
-        is_binary, fields = (
-            self._wanted(message),
-            {"model_name": self.name, "model_version": VERSION},
-        )
-        if "id" in message:
-            if not isinstance(message["id"], str):
-                raise InputError('"id" must be a string.')
-            fields["id"] = message["id"]
-        del message  # its lists of numbers are far larger than the tensors
-        results = await self._batcher.submit(self._in_order(inputs))
-        wanted = {name: results[name] for name in is_binary}
-        binary = {name for name, flag in is_binary.items() if flag}
-        size = sum(x.nbytes * (1 if name in binary else 32) for name, x in wanted.items())
-        return await _sized(size, protocol.pack, fields, "outputs", wanted, binary)
+
+    def _decoded(
+        self, body: bytes, json_length: str | None
+    ) -> tuple[dict[str, Array], dict[str, bool], dict[str, str]]:
+        """The inputs, the outputs wanted, and the answer's other fields."""
+        most = self._limits.max_body_bytes // 8  # so that no dtype makes the tensors any larger
+        if len(body) > _LARGE_BYTES and protocol.json_weight(body, json_length) > most:
+            raise Rejection(
+                413,
+                f"The JSON has over {most:,} values and lists. Send the inputs "
+                f"{list(self._inputs)} as binary data.",
+            )
+        message, inputs = protocol.unpack(body, json_length, "inputs", self._inputs)
+        fields = {"model_name": self.name, "model_version": VERSION}
+        if (given := message.get("id")) is not None:
+            if not isinstance(given, str) or len(given) > _MAX_ID_LENGTH:
+                raise InputError(f'"id" must be a string of at most {_MAX_ID_LENGTH} characters.')
+            fields["id"] = given
+        return self._in_order(inputs), self._wanted(message), fields
 
     def _in_order(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """With the checks that concern the inputs together."""
+        """With the checks that the signature alone does not make."""
         ordered = {name: inputs[name] for name in self._inputs}
         for name, x in ordered.items():
-            if not x.size and not self._inputs[name].is_static:
-                raise InputError(f"The input {name!r} is empty: its shape is {x.shape}.")
+            # Having no bytes to send, it could claim any other dimensions.
+            if not x.size and math.prod(filter(None, x.shape)) > self._limits.max_body_bytes:
+                raise Rejection(413, f"The input {name!r} has too large a shape: {x.shape}.")
         if self._step_rows:
-            shapes, most = (
-                tuple(x.shape for x in ordered.values()),
-                self._step_rows * MAX_STEPS_PER_REQUEST,
-            )
+            shapes = tuple(x.shape for x in ordered.values())
             micro_batch_shapes(self.model.signature.inputs, shapes, self._options)
+            first, most = next(iter(ordered)), self._step_rows * MAX_STEPS_PER_REQUEST
+            if not shapes[0][0]:
+                raise InputError(f"The input {first!r} has no rows.")
             if shapes[0][0] > most:
-                raise Rejection(413, f"The input {next(iter(ordered))!r} has over {most:,} rows.")
+                raise Rejection(413, f"The input {first!r} has over {most:,} rows.")
         return ordered
 
     def _wanted(self, message: Mapping[str, Any]) -> dict[str, bool]:
@@ -122,9 +202,28 @@ class Endpoint:
         return wanted or dict.fromkeys(self._outputs, binary)
 
 
+def _bytes(results: Mapping[str, Array]) -> int:
+    return sum(x.nbytes for x in results.values())
+
+
 async def _sized(size: int, function: Callable[..., _T], *arguments: Any) -> _T:
-    return (
-        await asyncio.to_thread(function, *arguments)
-        if size > _LARGE_BYTES
-        else function(*arguments)
-    )
+    if size <= _LARGE_BYTES:
+        return function(*arguments)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(
+            _CODER, _detached, function, arguments
+        )
+    finally:
+        del arguments  # an error and its future hold each other, and so this frame
+
+
+def _detached(function: Callable[..., _T], arguments: tuple[Any, ...]) -> _T:
+    """A refusal's traceback would keep the parsed message until the collector next ran."""
+    try:
+        with collection_paused():  # it would walk the lists again and again as they are made
+            return function(*arguments)
+    except (InputError, Rejection) as error:
+        refusal = error.with_traceback(None)
+        refusal.__context__ = None
+    del arguments
+    raise refusal

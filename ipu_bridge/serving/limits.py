@@ -11,10 +11,12 @@ from ipu_bridge.options import count, number
 
 if TYPE_CHECKING:
     from ipu_bridge.executable.executable import Executable
-    from ipu_bridge.executable.signature import Shapes
+    from ipu_bridge.executable.signature import Shapes, Signature
 
 MAX_STEPS_PER_REQUEST = 1024
 BODIES_IN_MEMORY = 16  # of the largest size, over all requests
+ANSWERS_IN_MEMORY = 8
+JSON_VALUE_BYTES = 32  # what a number takes as a Python object in a list
 _FAILURES_PER_SHAPE = 8
 
 
@@ -27,6 +29,7 @@ class Rejection(Error):
 @dataclass(frozen=True)
 class Limits:
     max_body_bytes: int = 64 * 2**20  # as sent, and after decompression
+    max_answer_bytes: int = 256 * 2**20
     max_queue: int = 256  # requests waiting for one model
     max_wait_ms: float = 5.0  # for a batch to fill
     max_shapes: int = 8  # compiled for one model
@@ -34,38 +37,62 @@ class Limits:
 
     def __post_init__(self) -> None:
         count("max_body_bytes", self.max_body_bytes, 2**40)
+        count("max_answer_bytes", self.max_answer_bytes, 2**40)
         count("max_queue", self.max_queue)
         count("max_shapes", self.max_shapes, Limits.max_shapes)  # the most that a model keeps
         number("max_wait_ms", self.max_wait_ms, 0, 60_000)
         number("body_timeout", self.body_timeout, 0.001, 3600)
 
 
+class Allowance:
+    """The bytes that all requests together hold."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self.held = limit, 0
+
+    def check(self, more: int = 0) -> None:
+        if self.held + more > self._limit:
+            raise Rejection(503, "The server holds too many requests. Try again.")
+
+
 class ShapeBudget:
     """Compiles so many shapes. Those that fail have a budget of their own, and are remembered."""
 
-    def __init__(self, build: Callable[[Shapes], Executable], limit: int) -> None:
-        self._build, self._limit = build, limit
-        self.compiled: list[Shapes] = []
+    def __init__(
+        self, build: Callable[[Shapes], Executable], declared: Signature, limit: int
+    ) -> None:
+        self._build, self._declared, self._limit = build, declared, limit
+        self._compiled: list[Shapes] = []
         self._failed: dict[Shapes, str] = {}
 
-    def __call__(self, shapes: Shapes) -> Executable:
+    def check(self, shapes: Shapes) -> None:
+        """Refuse what is known to be of no use to try."""
         if shapes in self._failed:
             raise InputError(self._failed[shapes])
         spent = (
-            len(self.compiled) >= self._limit
+            len(self._compiled) >= self._limit
             or len(self._failed) >= self._limit * _FAILURES_PER_SHAPE
         )
-        if spent and shapes not in self.compiled:
+        if spent and shapes not in self._compiled:
             raise InputError(
-                f"The server compiles no more shapes, so it cannot take {list(shapes)}. Pad the "
-                f"inputs to one of {[list(known) for known in self.compiled]}."
+                f"The server compiles no more shapes, so it cannot take {self._named(shapes)}. "
+                f"Pad the inputs to one of {list(map(self._named, self._compiled))}."
             )
+
+    def __call__(self, shapes: Shapes) -> Executable:
+        self.check(shapes)
         try:
             executable = self._build(shapes)
             if not executable.report.fits:  # the simulator might exhaust the host on it
                 raise InputError("They are estimated not to fit the IPUs.")
         except (CompileError, InputError) as error:
-            self._failed[shapes] = f"The model cannot take the shapes {list(shapes)}. {error}"
+            cause = self._declared.conflict(shapes) or str(error)[:2000]
+            self._failed[shapes] = (
+                f"The model cannot take the shapes {self._named(shapes)}. {cause}"
+            )
             raise InputError(self._failed[shapes]) from None
-        self.compiled += [shapes] * (shapes not in self.compiled)
+        self._compiled += [shapes] * (shapes not in self._compiled)
         return executable
+
+    def _named(self, shapes: Shapes) -> dict[str, tuple[int, ...]]:
+        return {spec.name: shape for spec, shape in zip(self._declared.inputs, shapes, strict=True)}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import math
+import reprlib
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ DTYPES: dict[str, DType] = {
 DATATYPES = {element: name for name, element in DTYPES.items()}
 # By the dtype's kind; floats take either sort of number.
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}}
+_JSON_WEIGHTS = {b",": 1, b"[": 2, b"{": 5, b'"': 1}
 _MAX_RANK = 32
 
 
@@ -45,7 +47,7 @@ def describe(spec: TensorSpec) -> dict[str, Any]:
 def pack(
     fields: Mapping[str, Any], side: str, tensors: Mapping[str, Array], binary: Container[str]
 ) -> tuple[bytes, dict[str, str]]:
-    """A message's body and headers. `side` is "inputs" or "outputs"; the tensors must be dense."""
+    """A message's body and headers. `side` is "inputs" or "outputs"."""
     entries, blobs = [], []
     for name, array in tensors.items():
         entry: dict[str, Any] = {
@@ -72,7 +74,7 @@ def unpack(
     message, offset = _json_part(body, json_length)
     role, tensors = side[:-1], {}
     try:
-        entries = objects(message.get(side), side)
+        entries = objects(message.get(side, []), side)
     except InputError as error:
         raise InputError(f"The message {error}.") from None
     for entry in entries:
@@ -95,6 +97,12 @@ def unpack(
     return message, tensors
 
 
+def json_weight(body: bytes, json_length: str | None) -> int:
+    """About how many numbers would take as much memory as the message's JSON, once parsed."""
+    end = _json_end(body, json_length)
+    return sum(body.count(mark, 0, end) * weight for mark, weight in _JSON_WEIGHTS.items())
+
+
 def objects(given: Any, field: str) -> Sequence[Mapping[str, Any]]:
     if not isinstance(given, list) or not all(
         type(e) is dict and type(e.get("name")) is str for e in given
@@ -110,12 +118,16 @@ def parameters(holder: Mapping[str, Any]) -> Mapping[str, Any]:
     return found
 
 
-def _json_part(body: bytes, length: str | None) -> tuple[dict[str, Any], int]:
+def _json_end(body: bytes, length: str | None) -> int:
     if length is not None and not (
         length.isdecimal() and len(length) < 20 and int(length) <= len(body)
     ):
         raise InputError(f"{JSON_LENGTH_HEADER} does not fit the body of {len(body)} bytes.")
-    end = len(body) if length is None else int(length)
+    return len(body) if length is None else int(length)
+
+
+def _json_part(body: bytes, length: str | None) -> tuple[dict[str, Any], int]:
+    end = _json_end(body, length)
     try:
         message = json.loads(body[:end])
     except (ValueError, RecursionError) as error:
@@ -131,9 +143,8 @@ def _tensor(
     datatype, shape = entry.get("datatype"), entry.get("shape")
     element = DTYPES.get(datatype) if isinstance(datatype, str) else None
     if element is None or (spec.dtype is not None and element != spec.dtype):
-        raise InputError(
-            f"must have the datatype {describe(spec)['datatype']}; got {str(datatype)[:40]}"
-        )
+        wanted = describe(spec)["datatype"] or "of a numeric tensor"
+        raise InputError(f"must have the datatype {wanted}; got {reprlib.repr(datatype)}")
     if (
         type(shape) is not list
         or len(shape) > _MAX_RANK
@@ -150,8 +161,8 @@ def _tensor(
     needed = count * element.itemsize
     if size != needed or offset + needed > len(body) or "data" in entry:
         raise InputError(
-            f"needs {needed} bytes and no other data; binary_data_size is {str(size)[:40]}, and "
-            f"{len(body) - offset} bytes are left"
+            f"needs {needed} bytes and no other data; binary_data_size is {reprlib.repr(size)}, "
+            f"and {len(body) - offset} bytes are left"
         )
     array = np.frombuffer(body, element, count, offset).reshape(shape)
     array = (
@@ -173,9 +184,11 @@ def _from_json(data: Any, element: DType, count: int) -> Array:
     try:
         if kinds <= _JSON_TYPES.get(element.kind, {int, float}):
             with np.errstate(over="raise"):
-                return np.array(data, float if element == BF16 else element).astype(
-                    element, copy=False
-                )
+                given = np.array(data, float if element == BF16 else element)
+                array = given.astype(element, copy=False)
+            # NumPy does not see bfloat16 overflow.
+            if array is given or np.array_equal(np.isinf(array), np.isinf(given)):
+                return array
     except (OverflowError, FloatingPointError):
         pass
     raise InputError(f"has values that are not {DATATYPES[element]}")

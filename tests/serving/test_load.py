@@ -86,7 +86,7 @@ def test_the_queue_is_bounded_and_joins_only_what_fits_together():
         return {"y": -inputs["x"]}
 
     async def scenario():
-        batcher, tasks = Batcher(run, 4, Limits(max_queue=4), lambda _: None), []
+        batcher, tasks = Batcher(run, lambda: {"y": 0}, 4, Limits(max_queue=4), lambda _: None), []
         inputs = [
             np.full(shape, i) for i, shape in enumerate([(1, 2), (2, 2), (1, 5), (3, 2), (2, 2)])
         ]

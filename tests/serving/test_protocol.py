@@ -181,7 +181,7 @@ def test_free_dimensions_compile_up_to_the_limit_and_bad_shapes_do_not_use_it_up
         assert_close(remote(normal(rows, 3)), normal(rows, 3) @ W)
     with pytest.raises(ipu_bridge.RemoteError, match="no more shapes") as refusal:
         remote(normal(3, 3))
-    assert refusal.value.status == 400
+    assert refusal.value.status == 400 and "{'x': (3, 3)}" in str(refusal.value)
 
 
 def test_a_remote_model_is_called_like_a_local_one(server):
@@ -252,6 +252,9 @@ def test_an_executable_behind_a_token_and_tls(tmp_path):
         ):
             with pytest.raises(ipu_bridge.RemoteError, match=cause):
                 ipu_bridge.connect(server.url, "named", **options)
+        with ipu_bridge.connect(server.url, "named", token="sesame", **trusting):
+            server.process.terminate()
+            assert server.process.wait(20) == 0  # TLS by itself waits 30 s for an idle client
 
 
 def test_a_server_that_cannot_start_says_why(server, tmp_path, capsys):
