@@ -30,6 +30,7 @@ _MORE_HEADERS = {
     429: {"retry-after": "1"},
     503: {"retry-after": "1"},
 }
+_JSON_LENGTH = JSON_LENGTH_HEADER.encode()
 _log = logging.getLogger("ipu_bridge")
 
 
@@ -63,7 +64,11 @@ class _Handlers:
         self, endpoints: Mapping[str, Endpoint], limits: Limits, metrics: Metrics, token: str | None
     ) -> None:
         self._endpoints, self._metrics, self._bodies = endpoints, metrics, Bodies(limits)
-        self._token, self._patience = token and token.encode(), limits.body_timeout
+        self._token = token and token.encode()
+        self._successes = {
+            name: (metrics.requests.labels(name, 200), metrics.seconds.labels(name))
+            for name in endpoints
+        }
         self._answers = Allowance(limits.max_answer_bytes * ANSWERS_IN_MEMORY)
 
     async def refusal(self, request: Request, error: Exception) -> Response:
@@ -74,7 +79,7 @@ class _Handlers:
         ).encode()  # as ASCII, whatever a client's text holds
         headers = {"content-type": "application/json", **_MORE_HEADERS.get(status, {})}
         if has_unread_body(request):
-            return EarlyRefusal(body, status, headers, 0 if status == 408 else self._patience)
+            return EarlyRefusal(body, status, headers)
         return Response(body, status, headers)
 
     def _authorize(self, request: Request) -> None:
@@ -97,19 +102,22 @@ class _Handlers:
 
     async def infer(self, request: Request) -> Response:
         endpoint, start = self._endpoint(request), time.perf_counter()
+        scope, body = request.scope, b""
+        given = dict(scope["headers"])
+        length = given[_JSON_LENGTH].decode("latin-1") if _JSON_LENGTH in given else None
         try:
-            async with self._bodies.read(request) as body:
-                answer, headers = await endpoint.infer(
-                    body,
-                    request.headers.get(JSON_LENGTH_HEADER),
-                    self._answers,
-                    lambda: ABANDONED in request.scope,
-                )
+            body = await self._bodies.read(request, given)
+            answer, headers = await endpoint.infer(
+                body, length, self._answers, lambda: ABANDONED in scope
+            )
         except Exception as error:
             self._metrics.requests.labels(endpoint.name, _status(error)).inc()
             raise
-        self._metrics.requests.labels(endpoint.name, 200).inc()
-        self._metrics.seconds.labels(endpoint.name).observe(time.perf_counter() - start)
+        finally:
+            self._bodies.release(body)
+        successes, seconds = self._successes[endpoint.name]
+        successes.inc()
+        seconds.observe(time.perf_counter() - start)
         if len(answer) > SLICE_BYTES:
             return LargeAnswer(answer, headers, self._answers)
         return Response(answer, headers=headers)

@@ -54,20 +54,26 @@ class Batcher:
         self._quick: set[object] = set()  # kinds of job
 
     async def submit(self, inputs: Tensors, is_abandoned: Callable[[], bool] = bool) -> Tensors:
+        skip = bool(self._step_rows)
+        kind = tuple([x.shape[skip:] for x in inputs.values()])
+        is_idle = self._worker is None or self._worker.done()
+        if is_idle and not skip and kind in self._quick and not is_abandoned():  # nothing to join
+            start, results = time.perf_counter(), self._run(inputs)
+            self._ran(kind, 1, start)
+            return results
         if len(self.waiting) >= self._limits.max_queue:
             self.waiting = deque(filter(_is_awaited, self.waiting))
         if len(self.waiting) >= self._limits.max_queue:
             raise Rejection(
                 429, f"The model's queue of {self._limits.max_queue} is full. Try again."
             )
-        loop, skip = asyncio.get_running_loop(), bool(self._step_rows)
+        loop = asyncio.get_running_loop()
         rows = len(next(iter(inputs.values()))) if skip else 1
-        kind = tuple(x.shape[skip:] for x in inputs.values())
         deadline = loop.time() + self._limits.max_wait_ms / 1e3
         job = _Job(inputs, rows, kind, deadline, is_abandoned, loop.create_future())
         self.waiting.append(job)
         self._arrived.set()
-        if self._worker is None or self._worker.done():
+        if is_idle:
             self._worker = loop.create_task(self._work())
         return await job.answer
 
@@ -124,10 +130,13 @@ class Batcher:
             return [error] if len(jobs) == 1 else [self._outcomes([job])[0] for job in jobs]
         except Exception as error:
             return [error] * len(jobs)
-        is_quick = time.perf_counter() - start < _QUICK_SECONDS
-        (self._quick.add if is_quick else self._quick.discard)(jobs[0].kind)
-        self._on_batch(len(jobs))
+        self._ran(jobs[0].kind, len(jobs), start)
         return [*results]
+
+    def _ran(self, kind: object, count: int, start: float) -> None:
+        is_quick = time.perf_counter() - start < _QUICK_SECONDS
+        (self._quick.add if is_quick else self._quick.discard)(kind)
+        self._on_batch(count)
 
     def _joined(self, jobs: Sequence[_Job]) -> list[Tensors]:
         if len(jobs) == 1:

@@ -10,6 +10,7 @@ import socket
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 ABANDONED = "ipu_bridge.abandoned"  # in a request's scope, once its client has gone
+LATE = "ipu_bridge.late"  # there too, once its body has taken too long
 _MAX_HEAD_BYTES = 2**16
 _MAX_PIPELINED = 4096
 
@@ -71,13 +72,18 @@ class Connection(HttpToolsProtocol):
             # TLS would wait 30 s for a farewell, which a client that is not reading never sends.
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RD)
-        state = (self.cycle, unsent, is_closing, is_idle, bool(self._unparsed))
+        has_begun = is_idle and self._unparsed > 0
+        awaits_body = not is_idle and self.cycle.more_body and not self.pipeline
+        state = (self.cycle, unsent, is_closing, is_idle, has_begun, awaits_body)
         if state != self._state:
             self._state, self._since = state, now
         elif now - self._since > patience:
             if unsent or is_closing:
                 self.transport.abort()
-            elif is_idle and self._unparsed:
+            elif awaits_body:
+                self.cycle.scope[LATE] = True  # type: ignore[literal-required]
+                self.cycle.message_event.set()  # wakes whoever reads it
+            elif has_begun:
                 self._refuse(408, f"The headers took over {patience:g} s.")
             elif is_idle and now - self._since > self.timeout_keep_alive:
                 self.transport.close()

@@ -33,6 +33,7 @@ from ipu_bridge.serving.metrics import Metrics
 VERSION = "1"
 _LARGE_BYTES = 2**18  # above this, coding a message leaves the event loop
 _MAX_ID_LENGTH = 4096
+_KEPT_HEADS, _KEPT_HEAD_BYTES = 64, 4096
 # One thread, so that only one large message at a time is held as Python objects.
 _CODER = ThreadPoolExecutor(1)
 _T = TypeVar("_T")
@@ -67,6 +68,9 @@ class Endpoint:
         self._inputs = {spec.name: call_spec(spec, self._options) for spec in signature.inputs}
         self._outputs = {spec.name: call_spec(spec, self._options) for spec in signature.outputs}
         self._step_rows = (self._options.batch_size or 0) * self._options.micro_batches
+        # Binary requests mostly repeat their JSON. What it said, by its text and the body's length:
+        self._heads: dict[tuple[bytes, int], tuple[protocol.Layout, dict[str, bool]]] = {}
+        self._fields = {"model_name": name, "model_version": VERSION}
         self._row_bytes: dict[Shapes, int] = {}  # of all results, by the shapes of one input row
         self._batcher = Batcher(
             self.model.run,
@@ -147,6 +151,11 @@ class Endpoint:
         self, body: bytes, json_length: str | None
     ) -> tuple[dict[str, Array], dict[str, bool], dict[str, str]]:
         """The inputs, the outputs wanted, and the answer's other fields."""
+        end = protocol.json_end(body, json_length)
+        head = (body[: min(end, _KEPT_HEAD_BYTES + 1)], len(body))
+        if known := self._heads.get(head):
+            inputs = protocol.unpack_like(body, end, known[0])
+            return {name: inputs[name] for name in self._inputs}, known[1], self._fields
         most = self._limits.max_body_bytes // 8  # so that no dtype makes the tensors any larger
         if len(body) > _LARGE_BYTES and protocol.json_weight(body, json_length) > most:
             raise Rejection(
@@ -155,12 +164,16 @@ class Endpoint:
                 f"{list(self._inputs)} as binary data.",
             )
         message, inputs = protocol.unpack(body, json_length, "inputs", self._inputs)
-        fields = {"model_name": self.name, "model_version": VERSION}
+        ordered, wanted = self._in_order(inputs), self._wanted(message)
         if (given := message.get("id")) is not None:
             if not isinstance(given, str) or len(given) > _MAX_ID_LENGTH:
                 raise InputError(f'"id" must be a string of at most {_MAX_ID_LENGTH} characters.')
-            fields["id"] = given
-        return self._in_order(inputs), self._wanted(message), fields
+            return ordered, wanted, self._fields | {"id": given}
+        if end <= _KEPT_HEAD_BYTES and end + _bytes(inputs) == len(body):  # all are binary
+            if len(self._heads) >= _KEPT_HEADS:
+                self._heads.clear()
+            self._heads[head] = (tuple((n, x.dtype, x.shape) for n, x in inputs.items()), wanted)
+        return ordered, wanted, self._fields
 
     def _in_order(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """With the checks that the signature alone does not make."""
@@ -202,8 +215,8 @@ class Endpoint:
         return wanted or dict.fromkeys(self._outputs, binary)
 
 
-def _bytes(results: Mapping[str, Array]) -> int:
-    return sum(x.nbytes for x in results.values())
+def _bytes(tensors: Mapping[str, Array]) -> int:
+    return sum(x.nbytes for x in tensors.values())
 
 
 async def _sized(size: int, function: Callable[..., _T], *arguments: Any) -> _T:

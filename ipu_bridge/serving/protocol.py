@@ -5,6 +5,7 @@ Both sides check what they receive against the model's signature with the same c
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import reprlib
@@ -16,8 +17,8 @@ import numpy as np
 from ipu_bridge.dialect.values import BF16, BOOL, Array, DType
 from ipu_bridge.errors import InputError
 from ipu_bridge.executable.signature import TensorSpec
-from ipu_bridge.tensors import IArray
 
+Layout = tuple[tuple[str, DType, tuple[int, ...]], ...]  # in the message's order
 JSON_LENGTH_HEADER = "inference-header-content-length"
 DTYPES: dict[str, DType] = {
     "BOOL": BOOL,
@@ -48,23 +49,29 @@ def pack(
     fields: Mapping[str, Any], side: str, tensors: Mapping[str, Array], binary: Container[str]
 ) -> tuple[bytes, dict[str, str]]:
     """A message's body and headers. `side` is "inputs" or "outputs"."""
-    entries, blobs = [], []
-    for name, array in tensors.items():
-        entry: dict[str, Any] = {
-            "name": name,
-            "datatype": DATATYPES[array.dtype],
-            "shape": array.shape,
-        }
-        if name in binary:
-            entries.append(entry | {"parameters": {"binary_data_size": array.nbytes}})
-            blobs.append(array.tobytes())
-        else:
-            entries.append(entry | {"data": array.ravel().tolist()})
-    text = json.dumps({**fields, side: entries}).encode()
+    blobs = [array.tobytes() for name, array in tensors.items() if name in binary]
+    entries = [
+        _binary_entry(name, array.dtype, array.shape)
+        if name in binary
+        else json.dumps(_entry(name, array.dtype, array.shape) | {"data": array.ravel().tolist()})
+        for name, array in tensors.items()
+    ]
+    others = f"{json.dumps(fields)[1:-1]}, " if fields else ""
+    text = f'{{{others}"{side}": [{", ".join(entries)}]}}'.encode()
     if not blobs:
         return text, {"content-type": "application/json"}
     headers = {"content-type": "application/octet-stream", JSON_LENGTH_HEADER: str(len(text))}
     return b"".join([text, *blobs]), headers
+
+
+def _entry(name: str, element: DType, shape: tuple[int, ...]) -> dict[str, Any]:
+    return {"name": name, "datatype": DATATYPES[element], "shape": shape}
+
+
+@functools.lru_cache(256)
+def _binary_entry(name: str, element: DType, shape: tuple[int, ...]) -> str:
+    size = {"binary_data_size": math.prod(shape) * element.itemsize}
+    return json.dumps(_entry(name, element, shape) | {"parameters": size})
 
 
 def unpack(
@@ -97,9 +104,18 @@ def unpack(
     return message, tensors
 
 
+def unpack_like(body: bytes, offset: int, layout: Layout) -> dict[str, Array]:
+    """The binary tensors of a message with the same JSON and length as one already unpacked."""
+    tensors = {}
+    for name, element, shape in layout:
+        tensors[name] = array = _from_bytes(body, offset, element, shape)
+        offset += array.nbytes
+    return tensors
+
+
 def json_weight(body: bytes, json_length: str | None) -> int:
     """About how many numbers would take as much memory as the message's JSON, once parsed."""
-    end = _json_end(body, json_length)
+    end = json_end(body, json_length)
     return sum(body.count(mark, 0, end) * weight for mark, weight in _JSON_WEIGHTS.items())
 
 
@@ -118,7 +134,7 @@ def parameters(holder: Mapping[str, Any]) -> Mapping[str, Any]:
     return found
 
 
-def _json_end(body: bytes, length: str | None) -> int:
+def json_end(body: bytes, length: str | None) -> int:
     if length is not None and not (
         length.isdecimal() and len(length) < 20 and int(length) <= len(body)
     ):
@@ -127,7 +143,7 @@ def _json_end(body: bytes, length: str | None) -> int:
 
 
 def _json_part(body: bytes, length: str | None) -> tuple[dict[str, Any], int]:
-    end = _json_end(body, length)
+    end = json_end(body, length)
     try:
         message = json.loads(body[:end])
     except (ValueError, RecursionError) as error:
@@ -164,11 +180,14 @@ def _tensor(
             f"needs {needed} bytes and no other data; binary_data_size is {reprlib.repr(size)}, "
             f"and {len(body) - offset} bytes are left"
         )
-    array = np.frombuffer(body, element, count, offset).reshape(shape)
-    array = (
-        np.asarray(array.view(np.uint8) != 0) if element == BOOL else IArray(array).numpy()
-    )  # aligned
-    return array, offset + needed
+    return _from_bytes(body, offset, element, shape), offset + needed
+
+
+def _from_bytes(body: bytes, offset: int, element: DType, shape: Sequence[int]) -> Array:
+    array: Array = np.ndarray(shape, element, body, offset)
+    if element == BOOL:
+        return np.asarray(array.view(np.uint8) != 0)
+    return array if array.flags.aligned else array.copy()
 
 
 def _from_json(data: Any, element: DType, count: int) -> Array:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 from collections.abc import Mapping
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ipu_bridge.serving.connections import LATE
 from ipu_bridge.serving.limits import Allowance
 
 SLICE_BYTES = 2**20
@@ -36,16 +35,13 @@ class EarlyRefusal(Response):
     Closing on unread bytes would reset it, and a client that is still sending would see only that.
     """
 
-    def __init__(self, body: bytes, status: int, headers: Mapping[str, str], wait: float) -> None:
+    def __init__(self, body: bytes, status: int, headers: Mapping[str, str]) -> None:
         super().__init__(body, status, {**headers, "connection": "close"})
-        self._wait = wait
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await _start(self, send)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._wait):
-                while (await receive()).get("more_body"):
-                    pass
+        while LATE not in scope and (await receive()).get("more_body"):
+            pass
         await send({"type": "http.response.body"})
 
 

@@ -153,3 +153,18 @@ def test_what_no_request_could_run_is_refused_at_the_start(tmp_path, capsys, fla
     path.write_bytes(parse("g () => (y) { y = Neg(w) }", w=[1.0, 2.0]).SerializeToString())
     assert main(["serve", str(path), "--port=0", flag]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_repeated_head_gives_each_requests_own_values_and_is_still_checked(server):
+    def send(seed, binary, extra=b""):
+        inputs = {"x": normal(2, 1, seed=seed), "past": normal(2, 3, seed=seed)}  # not in order
+        body, headers = protocol.pack({}, "inputs", inputs, binary)
+        status, text = server.request("/v2/models/cache/infer", body + extra, headers)
+        if status == 200:
+            expected = np.concatenate([inputs["past"], inputs["x"]], 1)
+            assert json.loads(text)["outputs"][0]["data"] == expected.ravel().tolist()
+        return status
+
+    for binary in (["x", "past"], ["x"]):
+        assert [send(seed, binary) for seed in (1, 2, 1)] == [200] * 3
+        assert send(1, binary, b"\0") == 400
