@@ -75,6 +75,8 @@ class Compilation:
             self.use_examples(example_inputs)
         elif not as_bytes:  # otherwise the examples are of what the conversion gives
             self._examples = arguments.tensors_by_name("example_inputs", declared, example_inputs)
+        if options.batch_size and not self.inputs:
+            raise OptionError("The model has no inputs to take rows from. Leave out batch_size.")
         for name, spec in self.inputs.items():
             if options.batch_size or (name in defaults and not spec.is_static):
                 self.inputs[name] = arguments.spec_with_rows(

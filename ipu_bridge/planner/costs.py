@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ipu_bridge.planner.constants import Constants
-from ipu_bridge.planner.kernels import Kernel, Lookup, Map, Pool, Product, Reduction
+from ipu_bridge.planner.kernels import Kernel, Lookup, Loop, Map, Pool, Product, Reduction
 from ipu_bridge.planner.products import Machine, candidates
 from ipu_bridge.planner.targets import EXCHANGE_BYTES_PER_CYCLE, VECTOR_BYTES
 
@@ -60,6 +60,9 @@ class CostModel:
                 return self._reduction(kernel)
             case Pool():
                 return self._pool(kernel)
+            case Loop(body, times):
+                once = self.of_all(body)
+                return Cost(*(cycles * times for cycles in once[:3]), *once[3:])
             case Lookup():
                 return self._lookup(kernel)
 

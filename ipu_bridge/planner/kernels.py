@@ -107,7 +107,19 @@ class Lookup(NamedTuple):
     is_update: bool = False
 
 
-Kernel = Product | Map | Reduction | Pool | Lookup
+class Loop(NamedTuple):
+    body: tuple[Kernel, ...]
+    times: int
+
+
+Kernel = Product | Map | Reduction | Pool | Lookup | Loop
+
+
+def distinct(kernels: Sequence[Kernel]) -> dict[Kernel, None]:
+    """Each once, with those inside loops in place of the loops."""
+    return dict.fromkeys(
+        k for outer in kernels for k in (outer.body if isinstance(outer, Loop) else [outer])
+    )
 
 
 def size(value: ir.Value) -> int:
@@ -127,7 +139,7 @@ def forward_kernels(node: ir.Node) -> list[Kernel]:
         product = _product(node)._replace(has_weights=inputs[1].const_value is not None)
         return [product, *(_map("Add", y, bias, y) for bias in inputs[2:])]
     if op in _CELLS:
-        return _time_step(node) * dims(x)[0]
+        return [Loop(tuple(_time_step(node)), dims(x)[0])]
     if op.startswith("Reduce") or op in _SCANS:
         return [Reduction(size(x), size(y), itemsize)]
     if op in ("MaxPool", "AveragePool"):
@@ -161,7 +173,7 @@ def backward_kernels(node: ir.Node, wanted: Collection[int]) -> list[Kernel]:
     if op in _CELLS:
         step = _time_step(node)
         products = [p for k in step if isinstance(k, Product) for p in _product_gradients(k, 0, 0)]
-        return [*products, *[k for k in step if isinstance(k, Map)] * 2] * dims(x)[0]
+        return [Loop((*products, *[k for k in step if isinstance(k, Map)] * 2), dims(x)[0])]
     if op in ("MaxPool", "AveragePool"):
         window = math.prod(attributes(node)["kernel_shape"])
         return [Pool(size(x), size(y), window, itemsize, 3 if op == "MaxPool" else 1)]

@@ -11,7 +11,7 @@ import numpy as np
 
 from ipu_bridge.dialect.values import Array
 from ipu_bridge.planner.costs import Cost, CostModel
-from ipu_bridge.planner.kernels import Map, Product
+from ipu_bridge.planner.kernels import Map, Product, distinct
 from ipu_bridge.planner.liveness import allocate, lifetimes, live_bytes
 from ipu_bridge.planner.steps import Buffer, Step
 
@@ -36,7 +36,7 @@ class TrainingLoad:
 def code_bytes(step: Step, model: CostModel) -> Iterator[tuple[Hashable, float]]:
     """Per tile, by what shares it: equal kernels are outlined, and a kind shares vertex code."""
     c, all_tiles = model.constants, model.target.tiles
-    for kernel in dict.fromkeys(step.kernels):
+    for kernel in distinct(step.kernels):
         share, kind = model.of(kernel).tiles / all_tiles, type(kernel).__name__
         exchanges = 0.25 if isinstance(kernel, Map) else 1
         yield (kind, kernel), c.code_per_kernel * exchanges  # idle tiles join in too
@@ -56,7 +56,7 @@ def code_bytes(step: Step, model: CostModel) -> Iterator[tuple[Hashable, float]]
 
 def relaid_bytes(step: Step) -> int:
     """A product wants layouts of its own, which its neighbours seldom share."""
-    if step.kernels and isinstance(step.kernels[0], Product):
+    if any(isinstance(kernel, Product) for kernel in distinct(step.kernels)):
         return sum(b.size for b in (*step.reads, *step.writes) if not b.is_weight)
     return 0
 
@@ -139,7 +139,9 @@ class Stage:
         )
         peak = max(self.arena_bytes, (self.live + on_tile * in_use).max(initial=0))
         repeats = [1 + (self._recomputes and not step.is_backward) for step in self.steps]
-        products = (k for step in self.steps for k in step.kernels if isinstance(k, Product))
+        products = (
+            k for step in self.steps for k in distinct(step.kernels) if isinstance(k, Product)
+        )
         interleaved = [model.of(kernel).temporary_bytes * _INTERLEAVED_SHARE for kernel in products]
         return Estimate(
             costs,

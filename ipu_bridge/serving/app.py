@@ -74,9 +74,7 @@ class _Handlers:
     async def refusal(self, request: Request, error: Exception) -> Response:
         if (status := _status(error)) == 500:
             _log.error("%s", error)
-        body = json.dumps(
-            {"error": str(error)}
-        ).encode()  # as ASCII, whatever a client's text holds
+        body = json.dumps({"error": str(error)}).encode()  # ASCII, whatever a client's text holds
         headers = {"content-type": "application/json", **_MORE_HEADERS.get(status, {})}
         if has_unread_body(request):
             return EarlyRefusal(body, status, headers)

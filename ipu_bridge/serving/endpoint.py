@@ -63,8 +63,6 @@ class Endpoint:
             self.model = model_of(source, device)
             self.model._load()  # so that "ready" is true
         self._options, signature = source.options, self.model.signature
-        if self._options.batch_size and not signature.inputs:
-            raise OptionError(f"{name} has no inputs to take rows from. Leave out --batch-size.")
         self._inputs = {spec.name: call_spec(spec, self._options) for spec in signature.inputs}
         self._outputs = {spec.name: call_spec(spec, self._options) for spec in signature.outputs}
         self._step_rows = (self._options.batch_size or 0) * self._options.micro_batches

@@ -56,12 +56,17 @@ def pack(
         else json.dumps(_entry(name, array.dtype, array.shape) | {"data": array.ravel().tolist()})
         for name, array in tensors.items()
     ]
-    others = f"{json.dumps(fields)[1:-1]}, " if fields else ""
+    others = "".join([_field(*item) for item in fields.items()])
     text = f'{{{others}"{side}": [{", ".join(entries)}]}}'.encode()
     if not blobs:
         return text, {"content-type": "application/json"}
     headers = {"content-type": "application/octet-stream", JSON_LENGTH_HEADER: str(len(text))}
     return b"".join([text, *blobs]), headers
+
+
+def _field(name: str, value: Any) -> str:
+    """Most are strings, for which `json.dumps` has a short cut that it lacks for a dict."""
+    return f'"{name}": {json.dumps(value)}, '
 
 
 def _entry(name: str, element: DType, shape: tuple[int, ...]) -> dict[str, Any]:

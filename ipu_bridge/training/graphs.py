@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from ipu_bridge.autodiff.backward import Backward, differentiate
 from ipu_bridge.autodiff.optimizers import Optimizer
+from ipu_bridge.dialect.rewrite import problem
 from ipu_bridge.dialect.values import F32, Array, Dims, dims, is_trainable, new_value
-from ipu_bridge.errors import OptionError
+from ipu_bridge.errors import CompileError, OptionError
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.executable.signature import Signature
 from ipu_bridge.lowering.pipeline import lower
@@ -77,4 +78,15 @@ def step_graph(
     plan.place()
     signature = Signature.of_ports(lowered.inputs, lowered.outputs)
     executable = Executable(lowered.model, signature, options, lowered.layers, plan.report())
+    if executable.report.pipelined:
+        _require_one_stage_each(variables)
     return StepGraph(executable, variables, seed, backward)
+
+
+def _require_one_stage_each(variables: Mapping[str, ir.Value]) -> None:
+    for name, value in variables.items():
+        readers = [node for node in value.consumers() if "__pipeline_stage" in node.attributes]
+        if len({node.attributes["__pipeline_stage"].value for node in readers}) > 1:
+            cause = f"it shares the weight {name!r} with another IPU, which a pipeline cannot"
+            way_out = "Freeze it, keep its layers together with split_at, or set pipelining=False."
+            raise CompileError([problem(readers[-1], cause, way_out)])

@@ -58,6 +58,14 @@ def test_a_lower_memory_proportion_trades_cycles_for_memory():
     assert tight.cycles > roomy.cycles
 
 
+def test_a_recurrent_layer_costs_its_steps_without_being_unrolled():
+    def cycles(steps):
+        text = f"g (float[{steps}, 1, 2] x) => (h) {{ y, h = LSTM<hidden_size = 2>(x, w, w) }}"
+        return report(parse(text, w=normal(1, 8, 2))).cycles
+
+    assert cycles(10**9) == pytest.approx(cycles(10) * 10**8, rel=1e-3)
+
+
 def test_views_and_elementwise_operators_need_no_memory_of_their_own():
     model = parse("g (float[64, 64] x) => (y) { a = Relu(x) b = Transpose(a) y = Tanh(b) }")
     assert report(model).ipus[0].activation_bytes == 64 * 64 * 4

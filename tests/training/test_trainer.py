@@ -219,6 +219,14 @@ def test_the_report_counts_what_training_adds():
     assert (first.stash_bytes > 0, last.stash_bytes) == (True, 0)
 
 
+def test_a_pipeline_cannot_share_a_weight_between_ipus():
+    text = "g (float[2, 4] x) => (y) { a = MatMul(x, w) h = Tanh(a) y = MatMul(h, w) }"
+    model, options = parse(text, w=normal(4, 4)), {"split_at": "y", "gradient_accumulation": 4}
+    assert trainer(model, pipelining=False, **options).report().num_ipus == 2
+    with pytest.raises(ipu_bridge.CompileError, match="shares the weight 'w'"):
+        trainer(model, **options)
+
+
 @pytest.mark.own_device
 class TestOnTheDriver:
     """The double adds 1 to every variable in a step."""
