@@ -48,7 +48,7 @@ class Session:
         optimizer: OptimizerSettings | None,
         /,
     ) -> None:
-        """Compiles the ONNX model. With an optimizer it trains, and the first anchor is the loss."""
+        """Compiles the ONNX model. With an optimizer it trains; the first anchor is the loss."""
 
     def run(self, inputs: dict[str, IArray], outputs: dict[str, IArray]) -> None:
         """Each buffer holds all the micro-batches of a step."""

@@ -62,7 +62,7 @@ class CostModel:
                 return self._pool(kernel)
             case Loop(body, times):
                 once = self.of_all(body)
-                return Cost(*(cycles * times for cycles in once[:3]), *once[3:])
+                return Cost._make([*(cycles * times for cycles in once[:3]), *once[3:]])
             case Lookup():
                 return self._lookup(kernel)
 

@@ -36,7 +36,9 @@ def _rng(shape, seed):
 
 def floats(*shape, seed=0, low=None, high=None, dtype="float32"):
     rng = _rng(shape, seed)
-    return np.asarray(rng.normal(size=shape) if low is None else rng.uniform(low, high, shape), dtype)
+    return np.asarray(
+        rng.normal(size=shape) if low is None else rng.uniform(low, high, shape), dtype
+    )
 
 
 def ints(*shape, low=0, high=10, seed=0, dtype="int64"):
