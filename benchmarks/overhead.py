@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
+import tempfile
 import timeit
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime as ort
-from harness import best_seconds
+from harness import best_seconds, peak_bytes
 
 import ipu_bridge
 
@@ -49,12 +52,21 @@ def residual_blocks(count: int) -> bytes:
 
 
 def scaling() -> None:
-    def first_result(source: bytes) -> None:
-        ipu_bridge.compile(source)(X)
+    def in_process(path: Path) -> None:
+        ipu_bridge.compile(path)(X)
 
-    sizes = {f"{6 * n} nodes": partial(first_result, residual_blocks(n)) for n in (200, 2000)}
-    (small, fast), (large, slow) = best_seconds(sizes, rounds=3, calls=1).items()
-    print(f"to first result: {small} {fast:.2f} s, {large} {slow:.2f} s, {slow / fast:.1f}x")
+    def whole_process(path: Path) -> None:
+        peak_bytes([sys.executable, "-m", "ipu_bridge", "run", path, path.with_name("x.npy")])
+
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(Path(folder, "x.npy"), X)
+        paths = {n: Path(folder, f"{n}.onnx") for n in (1200, 12000)}
+        for nodes, path in paths.items():
+            path.write_bytes(residual_blocks(nodes // 6))
+        for run in (whole_process, in_process):
+            sizes = {f"{nodes} nodes": partial(run, path) for nodes, path in paths.items()}
+            (small, fast), (large, slow) = best_seconds(sizes, rounds=3, calls=1).items()
+            print(f"{run.__name__}: {small} {fast:.2f} s, {large} {slow:.2f} s, {slow / fast:.1f}x")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from ipu_bridge import arguments, frontends
+from ipu_bridge.collector import collection_paused
 from ipu_bridge.dialect.values import Array, Dims
 from ipu_bridge.errors import CompileError, OptionError
 from ipu_bridge.executable.executable import Executable
@@ -203,6 +204,7 @@ class Compilation:
     def _for_one_micro_batch(self, shapes: Shapes, options: Options) -> Executable:
         return self.lowered(shapes, replace(options, batches_per_step=1, replicas=1))
 
+    @collection_paused()
     def lowered(self, shapes: Shapes, options: Options) -> Executable:
         by_name = dict(zip(self.inputs, shapes, strict=True))
         lowered = lower(
