@@ -8,6 +8,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ def cases_from_command_line(description: str | None, *formats: str) -> list[Case
     parser.add_argument("folder", type=Path, help="holds a folder for each case")
     parser.add_argument("names", nargs="*", help="the cases to run; default: all")
     arguments, found = parser.parse_args(), []
-    for path in sorted(arguments.folder.glob("*/case.json")):
+    for path in sorted(arguments.folder.absolute().glob("*/case.json")):
         case, folder = json.loads(path.read_text()), path.parent
         if case["format"] in formats and folder.name in (arguments.names or [folder.name]):
             model, inputs = folder / case["model"], folder / "inputs.npz"
@@ -64,8 +65,9 @@ def best_seconds(
 def peak_bytes(command: Sequence[object]) -> int:
     """Run a command to its end, and return its peak resident memory."""
     quiet = subprocess.DEVNULL
-    process = subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet)
-    _, status, usage = os.wait4(process.pid, 0)
+    with tempfile.TemporaryDirectory() as folder:  # onnxslim leaves files where it runs
+        process = subprocess.Popen(list(map(str, command)), stdout=quiet, stderr=quiet, cwd=folder)
+        _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, process.args)
