@@ -14,7 +14,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from ipu_bridge.tensors import IArray, to_iarray
+from ipu_bridge.base.tensors import IArray, to_iarray
 
 ROUNDS = 15
 CONVERSIONS = [

@@ -6,9 +6,9 @@ import time
 
 import architectures
 
+from ipu_bridge.base.options import Options
 from ipu_bridge.dialect.values import dims
 from ipu_bridge.lowering.pipeline import lower
-from ipu_bridge.options import Options
 from ipu_bridge.planner import products
 from ipu_bridge.planner.plan import Plan
 

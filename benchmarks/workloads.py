@@ -12,14 +12,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.autodiff.backward import differentiate
+from ipu_bridge.autodiff.losses import CROSS_ENTROPY, Loss
+from ipu_bridge.base.options import Options
 from ipu_bridge.dialect.values import dims, dtype, is_trainable, new_value
 from ipu_bridge.lowering.pipeline import lower
 from ipu_bridge.lowering.training import Training
-from ipu_bridge.options import Options
 from ipu_bridge.planner.constants import Constants, fitted_constants
 from ipu_bridge.planner.plan import Plan, largest_weight
 from ipu_bridge.planner.stages import TrainingLoad
-from ipu_bridge.training.losses import CROSS_ENTROPY, Loss
 
 Record = Mapping[str, Any]
 # The benchmarks of other operators were run without vertex code, so their memory leaves it out.

@@ -19,8 +19,8 @@ from ipu_bridge.errors import (
 if TYPE_CHECKING:
     from ipu_bridge.autodiff.optimizers import SGD, Adam, AdamW
     from ipu_bridge.compiler import compile, load
+    from ipu_bridge.frontends.preprocess import Preprocess
     from ipu_bridge.model import Model
-    from ipu_bridge.preprocess import Preprocess
     from ipu_bridge.serving.client import connect
     from ipu_bridge.training.trainer import Trainer
 
@@ -50,7 +50,7 @@ _HOMES = {
     **dict.fromkeys(["SGD", "Adam", "AdamW"], "autodiff.optimizers"),
     **dict.fromkeys(["compile", "load"], "compiler"),
     "Model": "model",
-    "Preprocess": "preprocess",
+    "Preprocess": "frontends.preprocess",
     "Trainer": "training.trainer",
     "connect": "serving.client",
 }

@@ -7,27 +7,29 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from ipu_bridge import arguments, frontends
-from ipu_bridge.collector import collection_paused
-from ipu_bridge.dialect.values import Array, Dims
+from ipu_bridge.base.collector import collection_paused
+from ipu_bridge.base.dtypes import Array, Dims
+from ipu_bridge.base.options import Options
+from ipu_bridge.base.tensors import to_iarray
+from ipu_bridge.dialect import marks
 from ipu_bridge.errors import CompileError, OptionError
 from ipu_bridge.executable.executable import Executable
-from ipu_bridge.executable.signature import Shapes, Signature, TensorSpec
+from ipu_bridge.frontends import reading
 from ipu_bridge.frontends.byte_inputs import take_bytes
+from ipu_bridge.frontends.preprocess import by_input
 from ipu_bridge.inspection import check
 from ipu_bridge.inspection.auto_precision import layers_to_keep
+from ipu_bridge.interface import arguments
+from ipu_bridge.interface.signature import Shapes, Signature, TensorSpec
 from ipu_bridge.lowering.pipeline import lower
 from ipu_bridge.lowering.specialize import chosen_outputs, host_dtype, specialize
-from ipu_bridge.options import Options
 from ipu_bridge.planner.largest_batch import largest_batch
 from ipu_bridge.planner.plan import Plan, largest_weight
 from ipu_bridge.planner.report import Report
-from ipu_bridge.planner.text import warning
-from ipu_bridge.preprocess import by_input
+from ipu_bridge.planner.report.text import warning
 from ipu_bridge.runtime.batching import with_batch_axes
 from ipu_bridge.runtime.devices import SIMULATOR, Device
 from ipu_bridge.runtime.layers import LayerProgram
-from ipu_bridge.tensors import to_iarray
 
 _log = logging.getLogger("ipu_bridge")
 
@@ -46,15 +48,17 @@ class Compilation:
             raise OptionError("Give input_shapes or example_inputs, not both.")
         self.options = options
         if example_inputs is None and not input_shapes:
-            example_inputs = frontends.default_examples(source)
-        if options.batch_size and frontends.is_live(source):  # it is captured at one shape
+            example_inputs = reading.default_examples(source)
+        if options.batch_size and reading.is_live(source):  # it is captured at one shape
             input_shapes = arguments.shapes_with_rows(input_shapes, options.batch_size)
             example_inputs = arguments.tensors_with_rows(example_inputs, options.batch_size)
-        self.source = frontends.read(source, example_inputs, input_shapes, options.outputs)
+        self.source = reading.read(source, example_inputs, input_shapes, options.outputs)
         graph = self.source.graph
         floats = [v.name or "" for v in graph.inputs if host_dtype(v, "input").kind not in "biu"]
         defaults = {
-            v.name or "": v.meta["default_batch"] for v in graph.inputs if "default_batch" in v.meta
+            v.name or "": marks.DEFAULT_BATCH.get(v) or 1
+            for v in graph.inputs
+            if marks.DEFAULT_BATCH.is_on(v)
         }
         for name, steps in (as_bytes := by_input(preprocess, floats)).items():
             take_bytes(graph, name, steps)
@@ -68,7 +72,7 @@ class Compilation:
         }
         self.inputs = dict(self.declared)
         self._examples: dict[str, Array] = {}
-        if not frontends.is_live(source):
+        if not reading.is_live(source):
             if rows := options.batch_size:  # first, so that a fixed batch is blamed, not the shapes
                 self.inputs = {n: arguments.spec_with_rows(s, rows) for n, s in self.inputs.items()}
             input_shapes = arguments.shapes_with_rows(input_shapes, options.batch_size)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ipu_bridge.base.files import StrPath
+from ipu_bridge.base.options import DEFAULT_TIMEOUT, Options
 from ipu_bridge.compilation import Compilation
 from ipu_bridge.executable import archive
 from ipu_bridge.executable.executable import Executable
-from ipu_bridge.files import StrPath
+from ipu_bridge.frontends.preprocess import Preprocess
 from ipu_bridge.model import Model
-from ipu_bridge.options import DEFAULT_TIMEOUT, Options
-from ipu_bridge.preprocess import Preprocess
 from ipu_bridge.runtime import devices
 
 

@@ -9,15 +9,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
-from ipu_bridge.calling import Callee
-from ipu_bridge.dialect.values import Array, Dims
+from ipu_bridge.base.dtypes import Array, Dims
+from ipu_bridge.base.files import StrPath
+from ipu_bridge.base.options import Options
 from ipu_bridge.errors import CompileError, DeviceError, InputError, OptionError
 from ipu_bridge.executable import archive
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.executable.onnx_export import export_onnx
-from ipu_bridge.executable.signature import Shapes, Signature, TensorSpec
-from ipu_bridge.files import StrPath
-from ipu_bridge.options import Options
+from ipu_bridge.interface.calling import Callee
+from ipu_bridge.interface.signature import Shapes, Signature, TensorSpec
 from ipu_bridge.planner.report import Report
 from ipu_bridge.runtime.batching import joined_shape, micro_batch_shapes
 from ipu_bridge.runtime.devices import Device

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ipu_bridge.options import DEVICES
+from ipu_bridge.base.options import DEVICES
 from ipu_bridge.runtime import devices
 
 pytest_plugins = ["tests.popart_double.fixtures"]

@@ -9,8 +9,8 @@ import pytest
 
 import ipu_bridge
 from ipu_bridge._native import convert_dtype
+from ipu_bridge.base.tensors import from_numpy_like, to_iarray
 from ipu_bridge.errors import InputError
-from ipu_bridge.tensors import from_numpy_like, to_iarray
 
 SHARED_TYPES = [
     *("bool", "uint8", "int8", "int16", "int32", "int64", "uint32", "uint64"),
@@ -40,7 +40,7 @@ def assert_holds(tensor, expected):
 
 def test_no_framework_is_imported():
     script = (
-        "import sys; from ipu_bridge.tensors import *; to_iarray(b'a'); from_numpy_like(1);"
+        "import sys; from ipu_bridge.base.tensors import *; to_iarray(b'a'); from_numpy_like(1);"
         "sys.exit('paddle' in sys.modules or 'torch' in sys.modules)"
     )
     subprocess.run(

@@ -10,10 +10,11 @@ import onnx_ir as ir
 
 from ipu_bridge.autodiff import rules  # noqa: F401 (it fills RULES)
 from ipu_bridge.autodiff.registry import PIECEWISE_CONSTANT, RULES, Forward, sum_to
+from ipu_bridge.base.dtypes import F16, F32
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.operators import ELEMENTWISE
 from ipu_bridge.dialect.rewrite import problem
-from ipu_bridge.dialect.values import F16, F32, attributes, dims, dtype, operands, origins
+from ipu_bridge.dialect.values import attributes, dims, dtype, operands, origins
 from ipu_bridge.errors import CompileError, Refusal
 
 

@@ -11,9 +11,9 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
+from ipu_bridge.base.options import flag, number
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.errors import OptionError
-from ipu_bridge.options import flag, number
 
 Schedule = Callable[[int], float]  # from the number of steps already taken
 _BELOW_ONE = 1 - 1e-7

@@ -22,13 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ipu_bridge import frontends
     from ipu_bridge.executable.onnx_export import export_onnx
+    from ipu_bridge.frontends import reading
 
     arguments.output = arguments.output or Path(f"{Path(arguments.model).resolve().stem}.onnx")
     flags.refuse_overwriting_model(arguments)
     with progress("Converting"):
-        model = frontends.read(arguments.model, ends=arguments.outputs, mapped=True)
+        model = reading.read(arguments.model, ends=arguments.outputs, mapped=True)
         if arguments.outputs:
             _cut(model, arguments.outputs)
         export_onnx(model, arguments.output)

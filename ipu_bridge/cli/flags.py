@@ -8,13 +8,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ipu_bridge.base.options import (
+    DEFAULT_TIMEOUT,
+    DEVICES,
+    PARTIALS,
+    PRECISIONS,
+    TARGET_NAMES,
+    Options,
+)
 from ipu_bridge.cli.tensor_files import Tensors, read_tensors
 from ipu_bridge.errors import OptionError
-from ipu_bridge.options import DEFAULT_TIMEOUT, DEVICES, PARTIALS, PRECISIONS, TARGET_NAMES, Options
-from ipu_bridge.preprocess import LAYOUTS, SCALES
+from ipu_bridge.frontends.preprocess import LAYOUTS, SCALES
 
 if TYPE_CHECKING:
-    from ipu_bridge.executable.signature import TensorSpec
+    from ipu_bridge.interface.signature import TensorSpec
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

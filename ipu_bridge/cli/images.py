@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ipu_bridge.base.files import checked_size
 from ipu_bridge.errors import FileError, OptionError
-from ipu_bridge.files import checked_size
 
 if TYPE_CHECKING:
-    from ipu_bridge.executable.signature import TensorSpec
+    from ipu_bridge.interface.signature import TensorSpec
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}

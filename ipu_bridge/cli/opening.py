@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
+from ipu_bridge.base.options import Options
 from ipu_bridge.cli import flags
 from ipu_bridge.cli.progress import progress
 from ipu_bridge.cli.tensor_files import read_tensors
 from ipu_bridge.errors import OptionError
-from ipu_bridge.options import Options
-from ipu_bridge.preprocess import Preprocess
+from ipu_bridge.frontends.preprocess import Preprocess
 
 if TYPE_CHECKING:
     from ipu_bridge.compilation import Compilation

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
+from ipu_bridge.base.options import whole
 from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
 from ipu_bridge.errors import FileError, OptionError
-from ipu_bridge.options import whole
 from ipu_bridge.serving.limits import Limits
 
 _TOKEN_VARIABLE = "IPU_BRIDGE_TOKEN"

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ipu_bridge.base.files import read_arrays, written_atomically
 from ipu_bridge.cli import images
 from ipu_bridge.errors import OptionError
-from ipu_bridge.files import read_arrays, written_atomically
 
 if TYPE_CHECKING:
-    from ipu_bridge.executable.signature import TensorSpec
+    from ipu_bridge.interface.signature import TensorSpec
 
 Tensors = dict[str, NDArray[Any]]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ipu_bridge import _native
-from ipu_bridge.dialect.values import Array, DType
+from ipu_bridge.base.dtypes import Array, DType
 
 
 def unrepeated(data: Array) -> Array:

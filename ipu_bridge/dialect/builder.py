@@ -11,19 +11,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import F32, I8, I32, I64, U8, Array, Dims, DType
+from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.evaluate import evaluate
+from ipu_bridge.dialect.marks import Origin
 from ipu_bridge.dialect.operators import DATA, OPERATORS, STATIC_FLOATS, STATIC_INTS
 from ipu_bridge.dialect.shapes import broadcast, infer
 from ipu_bridge.dialect.values import (
-    F32,
-    I8,
-    I32,
-    I64,
-    U8,
-    Array,
-    Dims,
-    DType,
-    Origin,
     constant,
     dims,
     dtype,
@@ -63,7 +57,7 @@ class Builder:
         self.origins = tuple(origins)
         self.pinned = False
         self._before: ir.Node | None = None
-        self._constants: _Constants = graph.meta.setdefault("constants", _Constants())
+        self._constants: _Constants = marks.BUILDER_CONSTANTS.setdefault(graph, _Constants())
 
     def move_before(self, node: ir.Node) -> None:
         """From here on, new nodes go before `node` and take over its origins and pinning."""
@@ -148,9 +142,9 @@ class Builder:
             [_attribute(name, value, operator.attributes[name]) for name, value in attrs.items()],
             outputs=[new_value(element, shape) for element, shape in results],
         )
-        node.meta["origins"] = self.origins
+        marks.ORIGINS.set(node, self.origins)
         if self.pinned:
-            node.meta["pinned"] = True
+            marks.PINNED.set(node, True)
         if self._before is None:
             self.graph.append(node)
         else:

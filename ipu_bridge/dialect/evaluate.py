@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import F32, I64, Array, Dims, DType
 from ipu_bridge.dialect.broadcasts import unrepeated
+from ipu_bridge.dialect.meanings import write_standard
 from ipu_bridge.dialect.operators import ELEMENTWISE
 from ipu_bridge.dialect.standard import StandardGraph
-from ipu_bridge.dialect.values import F32, I64, Array, Dims, DType
 from ipu_bridge.errors import Refusal
 
 
@@ -61,7 +62,7 @@ def _with_onnx_runtime(
 
     graph = StandardGraph()
     names = ["" if a is None else graph.constant(a, with_kernels(a.dtype)) for a in inputs]
-    outputs = graph.dialect(op_type, names, attrs, [shape for _, shape in results])
+    outputs = write_standard(graph, op_type, names, attrs, [shape for _, shape in results])
     for name, (element, shape) in zip(outputs, results, strict=False):
         graph.output(name, with_kernels(element), shape)
     return graph.session(threads=1, optimize=False).run(None, {})

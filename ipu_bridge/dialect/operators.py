@@ -11,13 +11,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ipu_bridge.dialect.values import BOOL, F16, F32, I8, I16, I32, U8, U16, U32, DType
+from ipu_bridge.base.dtypes import BOOL, DEVICE_DTYPES, F16, F32, I8, I32, U8, U32, DType
 
 OPSET = 11
 IR_VERSION = 6
 GRAPHCORE = "ai.graphcore"
 
-DEVICE_DTYPES = frozenset({F32, F16, I32, U32, BOOL, I8, U8, I16, U16})
 _FLOATS = frozenset({F32, F16})
 _NUMBERS = _FLOATS | {I32}
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import BOOL, I64, Dims, DType
 from ipu_bridge.dialect.operators import (
     DATA,
     ELEMENTWISE,
@@ -20,7 +21,7 @@ from ipu_bridge.dialect.operators import (
     POSITION_OUTPUTS,
     SIDE_RESULTS,
 )
-from ipu_bridge.dialect.values import BOOL, I64, Dims, DType, constant, dims, dtype, rank
+from ipu_bridge.dialect.values import constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 
 _PREDICATES = frozenset({"Equal", "Less", "Greater", "IsNaN", "IsInf"})

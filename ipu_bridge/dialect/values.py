@@ -3,31 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
-import ml_dtypes
-import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-DType = np.dtype[Any]
-Dims = tuple[int, ...]
-
-BOOL = np.dtype("bool")
-I8, I16, I32, I64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
-U8, U16, U32, U64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
-F16, F32, F64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
-BF16 = np.dtype(ml_dtypes.bfloat16)
-
-HALF_MAX = 65504.0
-
-
-class Origin(NamedTuple):
-    """A node of the source model."""
-
-    name: str
-    op_type: str
+from ipu_bridge.base.dtypes import Array, Dims, DType
+from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.marks import Origin
 
 
 def dims(value: ir.Value) -> Dims:
@@ -81,7 +63,7 @@ def scalar(value: ir.Value | None) -> float | None:
 
 
 def is_trainable(value: ir.Value) -> bool:
-    return "trainable" in value.meta
+    return marks.TRAINABLE.is_on(value)
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
@@ -96,18 +78,18 @@ def attributes(node: ir.Node) -> dict[str, Any]:
 
 def origins(node: ir.Node) -> tuple[Origin, ...]:
     """The source nodes that a lowered node came from, the most specific first."""
-    return node.meta.get("origins") or (Origin(node.name or "", node.op_type),)
+    return marks.ORIGINS.get(node) or (Origin(node.name or "", node.op_type),)
 
 
 def add_origins(node: ir.Node, more: Sequence[Origin]) -> None:
-    node.meta["origins"] = tuple(dict.fromkeys([*node.meta.get("origins", ()), *more]))
+    marks.ORIGINS.set(node, tuple(dict.fromkeys([*(marks.ORIGINS.get(node) or ()), *more])))
 
 
 def source_names(value: ir.Value) -> list[str]:
     """The source model's tensors that this value holds. Append to the list to add one."""
-    return value.meta.setdefault("source_names", [])
+    return marks.SOURCE_NAMES.setdefault(value, [])
 
 
 def is_pinned(node: ir.Node) -> bool:
     """Whether the node keeps its dtype in half precision; see `Builder.full_precision`."""
-    return "pinned" in node.meta
+    return marks.PINNED.is_on(node)

@@ -6,21 +6,12 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import BOOL, DEVICE_DTYPES, F32, I32, I64
 from ipu_bridge.dialect import operators
-from ipu_bridge.dialect.operators import DEVICE_DTYPES, OPERATORS, POSITION_OUTPUTS, Operator
+from ipu_bridge.dialect.operators import OPERATORS, POSITION_OUTPUTS, Operator
 from ipu_bridge.dialect.rewrite import is_used, problem
 from ipu_bridge.dialect.shapes import infer
-from ipu_bridge.dialect.values import (
-    BOOL,
-    F32,
-    I32,
-    I64,
-    attributes,
-    constant,
-    dims,
-    dtype,
-    operands,
-)
+from ipu_bridge.dialect.values import attributes, constant, dims, dtype, operands
 from ipu_bridge.errors import CompileError, Problem, Refusal
 
 _WAY_OUT = (

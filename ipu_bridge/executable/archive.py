@@ -21,16 +21,17 @@ import onnx_ir as ir
 import xxhash
 from google.protobuf.message import DecodeError
 
-from ipu_bridge.collector import collection_paused
+from ipu_bridge.base.collector import collection_paused
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.files import StrPath, as_path, checked_size, written_atomically
+from ipu_bridge.base.options import Options
 from ipu_bridge.dialect.layers import Layer
-from ipu_bridge.dialect.values import Array, dims, dtype, stored
+from ipu_bridge.dialect.values import dims, dtype, stored
 from ipu_bridge.dialect.verify import verify
 from ipu_bridge.errors import CompileError, FileError, OptionError
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.executable.onnx_export import point_to_file, skeleton
-from ipu_bridge.executable.signature import Signature
-from ipu_bridge.files import StrPath, as_path, checked_size, written_atomically
-from ipu_bridge.options import Options
+from ipu_bridge.interface.signature import Signature
 from ipu_bridge.planner.report import Report
 
 SUFFIX = ".ipub"

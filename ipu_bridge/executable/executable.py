@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ipu_bridge.base.options import Options
 from ipu_bridge.dialect.layers import Layer
-from ipu_bridge.executable.signature import Signature
-from ipu_bridge.options import Options
+from ipu_bridge.interface.signature import Signature
 from ipu_bridge.planner.report import Report
 
 

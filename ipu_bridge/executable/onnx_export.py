@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ipu_bridge.base.files import StrPath, written_atomically
 from ipu_bridge.dialect.values import is_trainable
-from ipu_bridge.files import StrPath, written_atomically
 
 MAX_INLINE_BYTES = 2**31 - 2**27  # protobuf's limit, less room for the nodes
 _SMALL_BYTES = 1024  # shapes and axes stay inline, where shape inference can read them

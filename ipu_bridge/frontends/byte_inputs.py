@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import F32, I8, U8, dtype, new_constant
+from ipu_bridge.base.dtypes import F32, I8, U8
+from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.values import dtype, new_constant
 from ipu_bridge.errors import OptionError
-from ipu_bridge.preprocess import Preprocess
+from ipu_bridge.frontends.preprocess import Preprocess
 
 _FACTOR_AND_SHIFT = {"0..1": (1 / 255, 0), "-1..1": (2 / 255, -1), "0..255": (1, 0)}
 
@@ -71,7 +73,7 @@ def _channel_axis(
 
 
 def _own_quantization(value: ir.Value) -> tuple[float, float]:
-    found = value.meta.get("quantization")  # a frontend's, where the graph no longer shows it
+    found = marks.QUANTIZATION.get(value)
     for node in value.consumers():
         known = [ir.convenience.get_const_tensor(v) for v in node.inputs[1:] if v]
         if node.op_type == "QuantizeLinear" and all(t is not None and t.size == 1 for t in known):

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ipu_bridge.base.options import as_shape
+from ipu_bridge.base.tensors import to_iarray
 from ipu_bridge.errors import OptionError
-from ipu_bridge.options import as_shape
-from ipu_bridge.tensors import to_iarray
 
 
 def named_examples(

@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import F32, I8, I32, Array, DType, new_constant
+from ipu_bridge.base.dtypes import F32, I8, I32, Array, DType
+from ipu_bridge.base.files import checked_size
+from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.values import new_constant
 from ipu_bridge.errors import FileError
-from ipu_bridge.files import checked_size
 
 MAX_BYTES = 256 * 2**20
 _HEADER = struct.Struct("<4sBBHHHII4H4H28x")
@@ -79,7 +81,7 @@ class _Reader:
         _need(all(ports), "a size of the input or output is 0")
         self._quantized, shape = kind == _INT8, tuple(ports[1:4])
         image = ir.val("image", ir.DataType.FLOAT, ["batch", *shape])
-        image.meta["default_batch"] = 1
+        marks.DEFAULT_BATCH.set(image, 1)
         self._graph.inputs.append(image)
         self._memory[0] = (self._op("Transpose", image, perm=[0, 3, 1, 2]), shape)
         offset, results = _HEADER.size, []
@@ -87,7 +89,7 @@ class _Reader:
             self.where = f"layer {index} at offset {offset}"
             layer, y, is_output = self._layer(index, data[offset:])
             if index == 0 and self._quantized:
-                image.meta["quantization"] = (layer.scale, layer.zero + 128)
+                marks.QUANTIZATION.set(image, (layer.scale, layer.zero + 128))
             results += [(y, layer.result)] * bool(is_output)
             offset += len(layer.data)
         self.where, self._name = "the file", "output"

@@ -14,8 +14,9 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from ipu_bridge import _native
+from ipu_bridge.base.dtypes import HALF_MAX, Array
 from ipu_bridge.dialect.layers import Layer
-from ipu_bridge.dialect.values import HALF_MAX, Array, operands, origins
+from ipu_bridge.dialect.values import operands, origins
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.inspection.errors import largest, relative_error
 from ipu_bridge.runtime.devices import SIMULATOR

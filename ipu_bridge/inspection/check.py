@@ -9,9 +9,9 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
+from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.standard import quiet_session_options
-from ipu_bridge.dialect.values import Array
 from ipu_bridge.inspection.errors import largest, relative_error, saturates
 
 

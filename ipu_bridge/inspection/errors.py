@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ipu_bridge.dialect.values import HALF_MAX, Array
+from ipu_bridge.base.dtypes import HALF_MAX, Array
 
 
 def relative_error(got: Array, expected: Array, is_mask: bool = False) -> float:

@@ -9,22 +9,22 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ipu_bridge.collector import collection_paused
+from ipu_bridge.base.collector import collection_paused
+from ipu_bridge.base.dtypes import Array, Dims
+from ipu_bridge.base.options import Options
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.operators import GRAPHCORE, IR_VERSION, OPSET
-from ipu_bridge.dialect.values import Array, Dims
 from ipu_bridge.dialect.verify import verify
-from ipu_bridge.lowering import fusion
-from ipu_bridge.lowering.cleanup import merge_duplicates, remove_dead_nodes
-from ipu_bridge.lowering.half import to_half
-from ipu_bridge.lowering.legalize import legalize
-from ipu_bridge.lowering.naming import finalize_names, locate_layers
-from ipu_bridge.lowering.narrow import narrow
-from ipu_bridge.lowering.repeats import shrink_repeated_constants
-from ipu_bridge.lowering.serialize import serialize_large_weights
+from ipu_bridge.lowering.passes import fusion
+from ipu_bridge.lowering.passes.cleanup import merge_duplicates, remove_dead_nodes
+from ipu_bridge.lowering.passes.half import to_half
+from ipu_bridge.lowering.passes.legalize import legalize
+from ipu_bridge.lowering.passes.naming import finalize_names, locate_layers
+from ipu_bridge.lowering.passes.narrow import narrow
+from ipu_bridge.lowering.passes.repeats import shrink_repeated_constants
+from ipu_bridge.lowering.passes.split_weights import serialize_large_weights
 from ipu_bridge.lowering.specialize import Port, specialize
 from ipu_bridge.lowering.training import Training, differentiable_forms
-from ipu_bridge.options import Options
 
 Pass = Callable[[ir.Graph], None]
 _progress = logging.getLogger("ipu_bridge.progress")

@@ -16,8 +16,9 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.values import Array, constant
+from ipu_bridge.dialect.values import constant
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.training import Training
 

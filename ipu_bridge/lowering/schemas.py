@@ -11,8 +11,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx import defs, helper, numpy_helper
 
+from ipu_bridge.base.dtypes import Array, Dims, DType
 from ipu_bridge.dialect.standard import quiet_session_options
-from ipu_bridge.dialect.values import Array, Dims, DType, constant, dims, dtype, onnx_code
+from ipu_bridge.dialect.values import constant, dims, dtype, onnx_code
 
 Inputs = Sequence[ir.Value | None]
 

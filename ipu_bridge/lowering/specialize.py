@@ -10,31 +10,24 @@ import numpy as np
 import onnx_ir as ir
 from onnx import defs
 
-from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.layers import Layer
-from ipu_bridge.dialect.operators import DEVICE_DTYPES, OPERATORS
-from ipu_bridge.dialect.values import (
+from ipu_bridge.base.dtypes import (
     BF16,
     F32,
-    F64,
-    I64,
-    U64,
+    HOST_DTYPES,
     Array,
     Dims,
     DType,
-    Origin,
-    dims,
-    dtype,
-    new_value,
-    source_names,
 )
+from ipu_bridge.base.options import Options
+from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.layers import Layer
+from ipu_bridge.dialect.marks import Origin
+from ipu_bridge.dialect.operators import OPERATORS
+from ipu_bridge.dialect.values import dims, dtype, new_value, source_names
 from ipu_bridge.errors import CompileError, OptionError, Problem
 from ipu_bridge.lowering.registry import Item
 from ipu_bridge.lowering.sweep import Sweep
 from ipu_bridge.lowering.training import Training
-from ipu_bridge.options import Options
-
-_HOST_DTYPES = DEVICE_DTYPES | {I64, U64, F64, BF16}
 
 
 class Port(NamedTuple):
@@ -92,7 +85,7 @@ def specialize(
 def host_dtype(value: ir.Value, role: str) -> DType:
     if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.UNDEFINED:
         cause = "it is not declared as a tensor, and only tensors go to and from the IPU"
-    elif dtype(value) not in _HOST_DTYPES:
+    elif dtype(value) not in HOST_DTYPES:
         cause = f"its type is {value.type.dtype.name.lower()}, which the IPU does not have"
     else:
         return dtype(value)

@@ -13,20 +13,13 @@ from typing import Any, cast
 import onnx_ir as ir
 from onnx import defs
 
+from ipu_bridge.base.dtypes import BF16, F16, F32, Array
+from ipu_bridge.dialect import marks, traversal
 from ipu_bridge.dialect.layers import Layer
-from ipu_bridge.dialect.values import (
-    BF16,
-    F16,
-    F32,
-    Array,
-    Origin,
-    constant,
-    dtype,
-    new_value,
-    source_names,
-)
+from ipu_bridge.dialect.marks import Origin
+from ipu_bridge.dialect.values import constant, dtype, new_value, source_names
 from ipu_bridge.errors import CompileError, Problem, Refusal
-from ipu_bridge.lowering import rules, schemas, traversal
+from ipu_bridge.lowering import rules, schemas
 from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, find_rule
 
 _MAX_DEPTH = 64  # of functions and subgraphs inside each other
@@ -110,7 +103,7 @@ class Sweep(Context):
     def _origins(self, node: ir.Node) -> tuple[Origin, ...]:
         """A frontend that translates another format has noted its own operator."""
         name = node.name or next((value.name for value in node.outputs if value.name), "")
-        return (*node.meta.get("origins", ()), Origin(self._scope.prefix + name, node.op_type))
+        return (*(marks.ORIGINS.get(node) or ()), Origin(self._scope.prefix + name, node.op_type))
 
     def _visit(self, node: ir.Node) -> None:
         scope = self._scope
@@ -201,7 +194,7 @@ class Sweep(Context):
             return self.const(data, name=name)
         as_stored = data.dtype == F16 and not self.training.master_weights
         variable = self.const(data, None if as_stored else F32, name)
-        variable.meta["trainable"] = name
+        marks.TRAINABLE.set(variable, name or "")
         return self.cast(variable, data.dtype)
 
     def _attributes(self, node: ir.Node) -> dict[str, ir.Attr]:
@@ -227,7 +220,7 @@ class Sweep(Context):
             self._unknown.discard(value)
             if isinstance(item, ir.Value) and value.name and not self._scope.depth:
                 source_names(item).append(value.name)
-                if "scratch" not in value.meta:  # a frontend's own, inside one source operator
+                if not marks.SCRATCH.is_on(value):
                     repeated = self.layers and self.layers[-1].name == name
                     label = value.name if repeated or value.index() else name
                     self.layers.append(Layer(label, op_type, value.name, dtype(item).name))

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import BOOL, I32
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.rewrite import rewrite
-from ipu_bridge.dialect.values import BOOL, I32, attributes, constant, dims, onnx_code, operands
+from ipu_bridge.dialect.values import attributes, constant, dims, onnx_code, operands
 
 # From the model's outputs to its loss. It appends inputs for labels to the builder's graph.
 Objective = Callable[[Builder, Sequence[ir.Value]], ir.Value]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ipu_bridge.dialect.values import Array
+from ipu_bridge.base.dtypes import Array
 from ipu_bridge.planner.steps import Buffer, Step
 
 ALIGNMENT = 8

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ipu_bridge.autodiff.backward import Backward
-from ipu_bridge.collector import collection_paused
+from ipu_bridge.base.collector import collection_paused
+from ipu_bridge.base.options import Options
 from ipu_bridge.dialect.values import dims, origins
-from ipu_bridge.options import Options
 from ipu_bridge.planner.constants import Constants, fitted_constants, measured_errors
 from ipu_bridge.planner.costs import CostModel
 from ipu_bridge.planner.kernels import Map, nbytes

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipu_bridge.dialect.values import Array
+from ipu_bridge.base.dtypes import Array
 from ipu_bridge.planner.kernels import Product
 from ipu_bridge.planner.targets import VECTOR_BYTES, Target
 

@@ -6,9 +6,9 @@ import difflib
 import itertools
 from collections.abc import Sequence
 
+from ipu_bridge.base.options import MAX_IPUS
 from ipu_bridge.dialect.values import origins, source_names
 from ipu_bridge.errors import OptionError
-from ipu_bridge.options import MAX_IPUS
 from ipu_bridge.planner.costs import CostModel
 from ipu_bridge.planner.liveness import lifetimes, live_bytes
 from ipu_bridge.planner.partition import Chain, balanced_cuts, fewest_stages, tightest_reach

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipu_bridge.dialect.values import Array
+from ipu_bridge.base.dtypes import Array
 from ipu_bridge.planner.costs import Cost, CostModel
 from ipu_bridge.planner.kernels import Map, Product, distinct
 from ipu_bridge.planner.liveness import allocate, lifetimes, live_bytes

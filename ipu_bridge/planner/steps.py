@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ipu_bridge.autodiff.backward import Backward, Part
+from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.operators import ELEMENTWISE, OPERATORS, STATIC_FLOATS, STATIC_INTS
 from ipu_bridge.dialect.values import is_trainable, operands
 from ipu_bridge.planner.kernels import Kernel, Map, backward_kernels, forward_kernels, nbytes, size
@@ -51,7 +52,7 @@ class Steps:
                 value.name or "gradient",
                 nbytes(value),
                 is_weight,
-                is_trainable(value) and "statistic" not in value.meta,
+                is_trainable(value) and not marks.STATISTIC.is_on(value),
             )
         return self._buffers[value]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from ipu_bridge import _native
-from ipu_bridge.dialect.values import Array
+from ipu_bridge.base.dtypes import Array
 
 
 class Session(Protocol):

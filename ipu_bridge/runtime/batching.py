@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from ipu_bridge._native import IArray
+from ipu_bridge.base.dtypes import Array, Dims
+from ipu_bridge.base.options import Options
 from ipu_bridge.dialect.rewrite import problem
 from ipu_bridge.dialect.rows import follow_rows
-from ipu_bridge.dialect.values import Array, Dims
 from ipu_bridge.errors import CompileError, InputError, Problem
 from ipu_bridge.executable.executable import Executable
-from ipu_bridge.executable.signature import Shapes, TensorSpec
-from ipu_bridge.options import Options
+from ipu_bridge.interface.signature import Shapes, TensorSpec
 
 Run = Callable[[Sequence[IArray]], list[Array]]
 

@@ -8,9 +8,9 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from ipu_bridge.base.files import StrPath, as_path
+from ipu_bridge.base.options import DEFAULT_TIMEOUT, DEVICES, number, one_of
 from ipu_bridge.errors import DeviceError
-from ipu_bridge.files import StrPath, as_path
-from ipu_bridge.options import DEFAULT_TIMEOUT, DEVICES, number, one_of
 from ipu_bridge.planner.targets import TARGETS
 from ipu_bridge.runtime import sdk
 

@@ -9,11 +9,12 @@ from typing import cast
 import onnx_ir as ir
 
 from ipu_bridge import _native
+from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect.layers import Layer
-from ipu_bridge.dialect.values import Array, dims, dtype
+from ipu_bridge.dialect.values import dims, dtype
 from ipu_bridge.errors import InputError
 from ipu_bridge.executable.executable import Executable
-from ipu_bridge.executable.signature import TensorSpec
+from ipu_bridge.interface.signature import TensorSpec
 from ipu_bridge.runtime.devices import Device
 from ipu_bridge.runtime.program import Program
 

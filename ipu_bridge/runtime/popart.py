@@ -12,7 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge._native import IArray
-from ipu_bridge.dialect.values import Array, dims, dtype
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.dialect.values import dims, dtype
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.executable.onnx_export import export_onnx
 from ipu_bridge.runtime import sdk

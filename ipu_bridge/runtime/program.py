@@ -9,14 +9,15 @@ from typing import cast
 import numpy as np
 
 from ipu_bridge import _native
-from ipu_bridge.dialect.values import Array, Dims, DType, dtype
+from ipu_bridge.base.dtypes import Array, Dims, DType
+from ipu_bridge.dialect.values import dtype
 from ipu_bridge.errors import InputError
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.runtime.backend import Session
 from ipu_bridge.runtime.batching import in_steps, joined_shape, with_rows_first
 from ipu_bridge.runtime.devices import Device
 from ipu_bridge.runtime.popart import PopartSession
-from ipu_bridge.runtime.simulator import SimulatorSession
+from ipu_bridge.runtime.simulator.translation import SimulatorSession
 
 _log = logging.getLogger("ipu_bridge")
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ipu_bridge.dialect.values import Array
+from ipu_bridge.base.dtypes import Array
 from ipu_bridge.errors import InputError, StoppedOnData
 from ipu_bridge.serving.limits import Limits, Rejection
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import urllib3
 
-from ipu_bridge.calling import Callee
-from ipu_bridge.dialect.values import Array
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.files import StrPath
+from ipu_bridge.base.options import Options, number
 from ipu_bridge.errors import InputError, OptionError, RemoteError
-from ipu_bridge.executable.signature import Signature, TensorSpec
-from ipu_bridge.files import StrPath
-from ipu_bridge.options import Options, number
+from ipu_bridge.interface.calling import Callee
+from ipu_bridge.interface.signature import Signature, TensorSpec
 from ipu_bridge.runtime.batching import call_spec, micro_batch_shapes
 from ipu_bridge.serving import protocol
 

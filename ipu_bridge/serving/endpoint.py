@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ipu_bridge.collector import collection_paused
+from ipu_bridge.base.collector import collection_paused
+from ipu_bridge.base.dtypes import Array
 from ipu_bridge.compilation import Compilation
 from ipu_bridge.compiler import model_of
-from ipu_bridge.dialect.values import Array
 from ipu_bridge.errors import InputError, OptionError
 from ipu_bridge.executable.executable import Executable
-from ipu_bridge.executable.signature import Shapes
+from ipu_bridge.interface.signature import Shapes
 from ipu_bridge.model import Model
 from ipu_bridge.runtime.batching import call_spec, micro_batch_shapes
 from ipu_bridge.runtime.devices import Device

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ipu_bridge.base.options import count, number
 from ipu_bridge.errors import CompileError, Error, InputError
-from ipu_bridge.options import count, number
 
 if TYPE_CHECKING:
     from ipu_bridge.executable.executable import Executable
-    from ipu_bridge.executable.signature import Shapes, Signature
+    from ipu_bridge.interface.signature import Shapes, Signature
 
 MAX_STEPS_PER_REQUEST = 1024
 BODIES_IN_MEMORY = 16  # of the largest size, over all requests

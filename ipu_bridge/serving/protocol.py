@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from ipu_bridge.dialect.values import BF16, BOOL, Array, DType
+from ipu_bridge.base.dtypes import BF16, BOOL, Array, DType
 from ipu_bridge.errors import InputError
-from ipu_bridge.executable.signature import TensorSpec
+from ipu_bridge.interface.signature import TensorSpec
 
 Layout = tuple[tuple[str, DType, tuple[int, ...]], ...]  # in the message's order
 JSON_LENGTH_HEADER = "inference-header-content-length"

@@ -6,8 +6,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
+from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.traversal import needed_nodes, reads, subgraphs
+from ipu_bridge.dialect.values import origins
 from ipu_bridge.errors import CompileError, Problem
-from ipu_bridge.lowering.traversal import needed_nodes, reads, subgraphs
 
 _WITHOUT_GRADIENT = frozenset(
     [
@@ -40,14 +42,14 @@ def cut_off(graph: ir.Graph, loss: ir.Value, weights: Collection[str]) -> set[st
     heeds_stops, trained = bool(trained), trained or reached & {*weights}
     active, problems = {graph.initializers[name] for name in trained if name}, []
     for node in _with_inner(nodes):
-        name, op_type = node.meta.get("origins", [(node.name or "", node.op_type)])[0]
+        name, op_type = origins(node)[0]
         if op_type == "rrelu":
             problems.append(Problem(name, op_type, *_RANDOM))
         if not _passes_gradient(node) or active.isdisjoint(reads(node)):
             continue
         if op_type.startswith(_QUANTIZERS):
             problems.append(Problem(name, op_type, *_ROUNDED))
-        elif heeds_stops and node.meta.get("stops_gradient"):
+        elif heeds_stops and marks.STOPS_GRADIENT.get(node):
             problems.append(Problem(name, op_type, *_STOPPED))
         active.update(node.outputs)
         active.update(value for body in subgraphs(node) for value in body.inputs)
@@ -73,7 +75,7 @@ def _upstream(nodes: Sequence[ir.Node], loss: ir.Value, past_stops: bool) -> set
     found = {loss}
     for node in reversed(nodes):
         if not found.isdisjoint(node.outputs) and (
-            past_stops or not node.meta.get("stops_gradient")
+            past_stops or not marks.STOPS_GRADIENT.get(node)
         ):
             found.update(reads(node))
     return found

@@ -11,12 +11,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge._native import IArray
-from ipu_bridge.dialect.values import Array, dims, dtype
+from ipu_bridge.autodiff.losses import Loss
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.tensors import to_iarray
+from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.values import dims, dtype
 from ipu_bridge.errors import InputError
-from ipu_bridge.executable.signature import TensorSpec
+from ipu_bridge.interface.signature import TensorSpec
 from ipu_bridge.runtime.batching import joined_shape
-from ipu_bridge.tensors import to_iarray
-from ipu_bridge.training.losses import Loss
 
 
 def split_batch(batch: Any, loss: Loss) -> tuple[Any, Any]:
@@ -53,7 +55,7 @@ def checked_labels(given: Any, loss: Loss, wanted: ir.Value, count: int) -> Arra
         n for n in shape if n != 1
     ):
         raise InputError(f"The labels must have shape {shape}; got {labels.shape}.")
-    if classes := wanted.meta.get("classes"):
+    if classes := marks.CLASSES.get(wanted):
         if labels.dtype.kind not in "iu":
             raise InputError(f"Labels for cross_entropy must be class numbers; got {labels.dtype}.")
         wrong = ((labels < 0) | (labels >= classes)) & (labels != loss.ignore_index)

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from ipu_bridge._native import IArray
+from ipu_bridge.base.dtypes import F32, Array
 from ipu_bridge.compilation import Compilation
-from ipu_bridge.dialect.values import F32, Array, dtype
+from ipu_bridge.dialect.values import dtype
 from ipu_bridge.errors import DeviceError, InputError
-from ipu_bridge.executable.signature import Shapes
+from ipu_bridge.interface.signature import Shapes
 from ipu_bridge.lowering.specialize import chosen_outputs
 from ipu_bridge.lowering.training import Training
 from ipu_bridge.model import MAX_CACHED_SHAPES
-from ipu_bridge.planner.text import warning
+from ipu_bridge.planner.report.text import warning
 from ipu_bridge.runtime.batching import micro_batch_shapes
 from ipu_bridge.runtime.devices import Device
 from ipu_bridge.runtime.program import to_device

@@ -8,18 +8,20 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from ipu_bridge.autodiff.backward import Backward, differentiate
+from ipu_bridge.autodiff.losses import Loss
 from ipu_bridge.autodiff.optimizers import Optimizer
+from ipu_bridge.base.dtypes import F32, Array, Dims
+from ipu_bridge.base.options import Options
+from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.rewrite import problem
-from ipu_bridge.dialect.values import F32, Array, Dims, dims, is_trainable, new_value
+from ipu_bridge.dialect.values import dims, new_value
 from ipu_bridge.errors import CompileError, OptionError
 from ipu_bridge.executable.executable import Executable
-from ipu_bridge.executable.signature import Signature
+from ipu_bridge.interface.signature import Signature
 from ipu_bridge.lowering.pipeline import lower
 from ipu_bridge.lowering.training import Training
-from ipu_bridge.options import Options
 from ipu_bridge.planner.plan import Plan
 from ipu_bridge.planner.stages import TrainingLoad
-from ipu_bridge.training.losses import Loss
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def step_graph(
 ) -> StepGraph:
     lowered = lower(source, shapes, constants, options, training)
     graph = lowered.model.graph
-    variables = {v.meta["trainable"]: v for v in graph.initializers.values() if is_trainable(v)}
+    variables = {name: v for v in graph.initializers.values() if (name := marks.TRAINABLE.get(v))}
     (loss,), backward, load = graph.outputs, None, None
     seed = new_value(F32, dims(loss), "loss scale")
     if training.evaluating:

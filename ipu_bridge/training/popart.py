@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ipu_bridge._native import IArray
-from ipu_bridge.dialect.values import F32, Array
+from ipu_bridge.base.dtypes import F32, Array
 from ipu_bridge.errors import DeviceError, TrainingError
 from ipu_bridge.runtime import sdk
 from ipu_bridge.runtime.devices import Device

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ipu_bridge.dialect.values import Array
+from ipu_bridge.base.dtypes import Array
 from ipu_bridge.errors import Error, TrainingError
 
 _LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")  # Open MPI and poprun; MPICH and its kin

@@ -16,16 +16,18 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge._native import IArray
-from ipu_bridge.collector import collection_paused
+from ipu_bridge.base.collector import collection_paused
+from ipu_bridge.base.dtypes import F32, Array
+from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.values import F32, Array, dims, new_value
+from ipu_bridge.dialect.values import dims, new_value
 from ipu_bridge.errors import TrainingError
-from ipu_bridge.runtime.simulator import device_error
+from ipu_bridge.runtime.simulator.training_translation import TrainingTranslation
+from ipu_bridge.runtime.simulator.translation import device_error
 from ipu_bridge.training.backend import diverged
 from ipu_bridge.training.graphs import Recipe, StepGraph
 from ipu_bridge.training.processes import Processes
 from ipu_bridge.training.state import State
-from ipu_bridge.training.translation import TrainingTranslation
 
 Slot = tuple[str, int]  # a variable's name; 0 for its value, then its moments
 
@@ -93,7 +95,7 @@ class SimulatedStepper:
             else:
                 self._add_separate_update(step)
             for variable, value in main.translation.updated.items():
-                main.give(value, (variable.meta["trainable"], 0))
+                main.give(value, (marks.TRAINABLE.get(variable) or "", 0))
         main.load()
 
     def _add_separate_update(self, step: StepGraph) -> None:

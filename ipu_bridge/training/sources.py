@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge import frontends
 from ipu_bridge.autodiff.optimizers import Optimizer
-from ipu_bridge.dialect.values import Array
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.tensors import from_numpy_like
+from ipu_bridge.dialect import marks
 from ipu_bridge.errors import OptionError
+from ipu_bridge.frontends import reading
 from ipu_bridge.frontends.live import named_examples
-from ipu_bridge.tensors import from_numpy_like
 from ipu_bridge.training.exported import prepare
 
 
@@ -24,9 +25,9 @@ class FileSource:
     unused: tuple[str, ...] = ()
 
     def __init__(self, source: Any, ends: tuple[str, ...]) -> None:
-        model = frontends.read(source, ends=ends)
+        model = reading.read(source, ends=ends)
         self.model = model.clone() if model is source else model
-        is_paddle = any("parameter" in v.meta for v in self.model.graph.initializers.values())
+        is_paddle = any(marks.PARAMETER.is_on(v) for v in self.model.graph.initializers.values())
         self.frozen = () if is_paddle else tuple(prepare(self.model))
 
     def require_plain(self, weights: Collection[str], optimizer: Optimizer) -> None:
@@ -36,7 +37,7 @@ class FileSource:
         return self.model
 
     def write_back(self, layer: Any, weights: Mapping[str, Array]) -> None:
-        if not frontends.is_paddle_layer(layer):
+        if not reading.is_paddle_layer(layer):
             raise OptionError(
                 "The source was a file, so give write_back the paddle.nn.Layer to fill."
             )
@@ -58,7 +59,7 @@ class LayerSource:
         self.model = self.graph_for(None, None, training=True)
         graph = self.model.graph
         norms = [node for node in graph.all_nodes() if node.op_type == "BatchNormalization"]
-        fixed = _statistics(node for node in norms if node.meta.get("global_statistics"))
+        fixed = _statistics(node for node in norms if marks.GLOBAL_STATISTICS.get(node))
         for part in self._resting:
             if hasattr(part, "_variance"):
                 fixed |= {self._keys.get(tensor.name) for tensor in (part._mean, part._variance)}
@@ -69,7 +70,7 @@ class LayerSource:
             if not tensor.stop_gradient and self._keys.get(tensor.name) not in graph.initializers
         )
         read = {*graph.initializers, *evaluated.graph.initializers}
-        for key, data in self.model.meta["written"].items():
+        for key, data in (marks.WRITTEN_BUFFERS.get(self.model) or {}).items():
             if key not in _statistics(norms) and (key in read or data.dtype.kind == "f"):
                 raise OptionError(
                     f"The layer's forward changes the buffer {key!r}, and training here changes "
@@ -107,7 +108,7 @@ class LayerSource:
         return self._captured[key]
 
     def write_back(self, layer: Any, weights: Mapping[str, Array]) -> None:
-        if layer is not None and not frontends.is_paddle_layer(layer):
+        if layer is not None and not reading.is_paddle_layer(layer):
             raise OptionError(f"write_back takes a paddle.nn.Layer; got {type(layer).__name__}.")
         _assign((self._layer if layer is None else layer).state_dict(), weights)
 

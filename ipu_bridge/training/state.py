@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ipu_bridge.dialect.values import F32, Array
+from ipu_bridge.base.dtypes import F32, Array
+from ipu_bridge.base.files import StrPath, as_path, read_arrays, written_atomically
 from ipu_bridge.errors import FileError
-from ipu_bridge.files import StrPath, as_path, read_arrays, written_atomically
 
 FORMAT_VERSION = 1
 _HEADER = "checkpoint.json"

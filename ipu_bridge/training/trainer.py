@@ -12,22 +12,31 @@ import numpy as np
 import onnx_ir as ir
 from tqdm import tqdm
 
-from ipu_bridge import frontends
 from ipu_bridge._native import IArray
+from ipu_bridge.autodiff.losses import CROSS_ENTROPY, LOSSES, Loss
 from ipu_bridge.autodiff.optimizers import Optimizer
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.files import StrPath, as_path
+from ipu_bridge.base.options import (
+    DEFAULT_TIMEOUT,
+    Options,
+    count,
+    flag,
+    names,
+    number,
+    one_of,
+    whole,
+)
 from ipu_bridge.compilation import Compilation
-from ipu_bridge.dialect.values import Array
 from ipu_bridge.errors import InputError, OptionError
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.executable.onnx_export import export_onnx
-from ipu_bridge.files import StrPath, as_path
-from ipu_bridge.options import DEFAULT_TIMEOUT, Options, count, flag, names, number, one_of, whole
+from ipu_bridge.frontends import reading
 from ipu_bridge.planner.report import Report
 from ipu_bridge.runtime import devices, sdk
 from ipu_bridge.training.batches import model_inputs, split_batch
 from ipu_bridge.training.engine import Engine
 from ipu_bridge.training.graphs import Recipe
-from ipu_bridge.training.losses import CROSS_ENTROPY, LOSSES, Loss
 from ipu_bridge.training.processes import processes
 from ipu_bridge.training.sources import FileSource, LayerSource, with_weights
 
@@ -38,7 +47,7 @@ _log = logging.getLogger("ipu_bridge")
 _Rows = TypeVar("_Rows", bound=Sequence[Any] | Array)
 
 
-class Trainer(frontends.Provider):
+class Trainer(reading.Provider):
     """Trains a copy of a model's weights. `ipu_bridge.compile(trainer)` gives the trained model.
 
     Args:
@@ -104,12 +113,12 @@ class Trainer(frontends.Provider):
         self.device.check_target(target)
         if launch := sdk.poprun():
             options = replace(options, replicas=launch.local_replicas)
-        if frontends.is_paddle_layer(source):
+        if reading.is_paddle_layer(source):
             self._source: FileSource | LayerSource = LayerSource(
                 source, options.outputs, example_inputs, input_shapes
             )
             example_inputs = input_shapes = None
-        elif frontends.is_live(source):
+        elif reading.is_live(source):
             raise OptionError(f"Export the {type(source).__name__} to ONNX to train it.")
         else:
             self._source = FileSource(source, options.outputs)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import Array
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.dialect import marks
 from ipu_bridge.errors import OptionError
 
 _LOOKS_LIKE_A_MASK = 1e4
@@ -59,8 +60,8 @@ def _matching(pattern: str, names: Collection[str]) -> Iterator[str]:
 
 def _is_weight(value: ir.Value, data: Array) -> bool:
     """Paddle says which are. ONNX does not, and exporters store masks and epsilons the same way."""
-    if "parameter" in value.meta:
-        return value.meta["parameter"] == "learnt" and bool(value.uses())
+    if marks.PARAMETER.is_on(value):
+        return marks.PARAMETER.get(value) == "learnt" and bool(value.uses())
     uses = value.uses()
     if not uses or any(
         use.idx >= _SETTINGS_FROM.get(use.node.op_type, use.idx + 1) for use in uses

@@ -6,17 +6,11 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from ipu_bridge.base.dtypes import F32
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.values import (
-    F32,
-    Origin,
-    attributes,
-    constant,
-    is_pinned,
-    new_value,
-    origins,
-)
-from ipu_bridge.lowering import fusion
+from ipu_bridge.dialect.marks import Origin
+from ipu_bridge.dialect.values import attributes, constant, is_pinned, new_value, origins
+from ipu_bridge.lowering.passes import fusion
 from tests.support import assert_matches, lowered_graph, lowered_ops, normal, parse
 
 NUMBERS = {

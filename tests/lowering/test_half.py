@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import ipu_bridge
-from ipu_bridge.dialect.values import F16, F32, dtype
+from ipu_bridge.base.dtypes import F16, F32
+from ipu_bridge.dialect.values import dtype
 from tests.support import assert_matches, lowered_graph, normal, parse
 
 

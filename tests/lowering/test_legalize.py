@@ -2,9 +2,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from ipu_bridge.base.dtypes import BOOL, I32
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.operators import ELEMENTWISE, MOVEMENT, OPERATORS
-from ipu_bridge.dialect.values import BOOL, I32, new_value, stored
+from ipu_bridge.dialect.values import new_value, stored
 from tests.support import Const, assert_matches, check_op
 
 INTEGERS = ["int8", "uint8", "int16", "uint16", "int32", "uint32"]

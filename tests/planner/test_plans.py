@@ -8,8 +8,8 @@ import pytest
 
 import ipu_bridge
 from ipu_bridge.cli import main
+from ipu_bridge.planner.report.text import figures
 from ipu_bridge.planner.targets import TARGETS
-from ipu_bridge.planner.text import figures
 from tests.support import assert_close, assert_matches, lowered_graph, normal, parse
 
 

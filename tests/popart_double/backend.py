@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from ipu_bridge._native import IArray
 from ipu_bridge.dialect.values import dims, dtype
-from ipu_bridge.runtime.simulator import SimulatorSession
+from ipu_bridge.runtime.simulator.translation import SimulatorSession
 
 DTYPES = [np.dtype(name) for name in ["?", "i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]]
 current = None  # the Machine of the running test

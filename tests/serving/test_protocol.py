@@ -16,7 +16,7 @@ from tritonclient.utils import InferenceServerException
 
 import ipu_bridge
 from ipu_bridge.cli import main
-from ipu_bridge.executable.signature import TensorSpec
+from ipu_bridge.interface.signature import TensorSpec
 from ipu_bridge.serving import protocol
 from tests.serving.running import serving
 from tests.support import assert_close, normal, parse

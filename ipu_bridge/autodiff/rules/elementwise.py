@@ -10,8 +10,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.autodiff.registry import Forward, Gradients, gradient
+from ipu_bridge.base.dtypes import F32
 from ipu_bridge.dialect.builder import Builder, Operand
-from ipu_bridge.dialect.values import F32, dtype, scalar
+from ipu_bridge.dialect.values import dtype, scalar
 
 
 def _square(g: Builder, x: ir.Value) -> ir.Value:

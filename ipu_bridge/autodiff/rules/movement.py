@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.autodiff import kernels
+from ipu_bridge.autodiff import gradient_operators
 from ipu_bridge.autodiff.registry import Forward, Gradients, gradient, sum_to
+from ipu_bridge.base.dtypes import F32, I32
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.values import F32, I32, constant, dims, dtype, rank
+from ipu_bridge.dialect.values import constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 
 
@@ -121,7 +122,7 @@ def gather(g: Builder, n: Forward, *, axis: int) -> Gradients:
     count, rest = math.prod(dims(indices)), (*shape[:axis], *shape[axis + 1 :])
     rows = g.move_axis(g.reshape(n.dy, [*shape[:axis], count, *shape[axis + 1 :]]), axis, 0)
     table = (shape[axis], math.prod(rest))
-    summed = kernels.emit(g, "SumRows", [indices, g.reshape(rows, [count, -1])], table)
+    summed = gradient_operators.emit(g, "SumRows", [indices, g.reshape(rows, [count, -1])], table)
     return g.move_axis(g.reshape(summed, [shape[axis], *rest]), 0, axis)
 
 

@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from ipu_bridge.autodiff.registry import Forward, Gradients, gradient, sum_to
 from ipu_bridge.autodiff.rules.movement import spread
+from ipu_bridge.base.dtypes import Dims
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.values import Dims, dims, rank
+from ipu_bridge.dialect.values import dims, rank
 
 Ints = Sequence[int]
 

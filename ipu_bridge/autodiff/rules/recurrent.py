@@ -12,8 +12,9 @@ import onnx_ir as ir
 
 from ipu_bridge.autodiff.registry import Forward, Gradients, gradient
 from ipu_bridge.autodiff.rules.products import swapped
+from ipu_bridge.base.dtypes import F32
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.values import F32, dims
+from ipu_bridge.dialect.values import dims
 
 
 class _Layer:

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.autodiff import kernels
+from ipu_bridge.autodiff import gradient_operators
 from ipu_bridge.autodiff.registry import Forward, Gradients, gradient
 from ipu_bridge.autodiff.rules.movement import scatter_sum
 from ipu_bridge.autodiff.rules.products import to_image
+from ipu_bridge.base.dtypes import F32, I32
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.values import F32, I32, dims
+from ipu_bridge.dialect.values import dims
 
 
 def _with_axes(g: Builder, n: Forward, value: ir.Value, axes: Sequence[int] | None) -> ir.Value:
@@ -78,7 +79,7 @@ def log_softmax(g: Builder, n: Forward, *, axis: int) -> Gradients:
 
 @gradient("MaxPool")
 def max_pool(g: Builder, n: Forward, **window: Any) -> Gradients:
-    return kernels.emit(g, "MaxPoolGradient", [n.x, n.dy], dims(n.x), **window)
+    return gradient_operators.emit(g, "MaxPoolGradient", [n.x, n.dy], dims(n.x), **window)
 
 
 @gradient("AveragePool")

@@ -15,12 +15,13 @@ import numpy as np
 import onnx_ir as ir
 import paddle
 
-from ipu_bridge.dialect.values import Array
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.tensors import from_numpy_like, to_iarray
+from ipu_bridge.dialect import marks
 from ipu_bridge.errors import CompileError, Error, Problem
 from ipu_bridge.frontends.live import last_line, named_examples, split_arguments
 from ipu_bridge.frontends.paddle import dropout, reader
 from ipu_bridge.frontends.paddle.location import ModelFiles
-from ipu_bridge.tensors import from_numpy_like, to_iarray
 
 # Of the largest value. Both runs use the same kernels; a dropped operation differs by far more.
 _TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-4}  # by bytes per element
@@ -37,8 +38,8 @@ def capture(
 ) -> ir.Model:
     """A capture for `training` is random, so it cannot be checked; check the other one first.
 
-    It leaves the sublayers `resting` in evaluation mode. The model's meta["written"] has the
-    buffers that the forward changes, by key.
+    It leaves the sublayers `resting` in evaluation mode. The model is marked with the buffers
+    that the forward changes.
     """
     label = type(layer).__name__
     with (
@@ -77,11 +78,12 @@ def capture(
         program = next(p for p in (Path(f"{prefix}.json"), Path(f"{prefix}.pdmodel")) if p.exists())
         files = ModelFiles(program, Path(f"{prefix}.pdiparams"))
         model = reader.read(files, ends, output_count=len(expected))
-    model.meta["written"] = {
+    written = {
         key: data
         for key, data in before.items()
         if not np.array_equal(data, after.get(key, data), equal_nan=True)
     }
+    marks.WRITTEN_BUFFERS.set(model, written)
     return model
 
 

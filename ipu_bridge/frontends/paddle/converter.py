@@ -12,12 +12,15 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.names import UniqueNames
-from ipu_bridge.dialect.values import Array, new_constant
+from ipu_bridge.dialect.values import new_constant
 from ipu_bridge.errors import CompileError, Problem, Refusal
 from ipu_bridge.frontends.paddle import rules  # noqa: F401 (it fills RULES)
 from ipu_bridge.frontends.paddle.cut import cut_before
 from ipu_bridge.frontends.paddle.emitter import OPSET, Emitter
+from ipu_bridge.frontends.paddle.execution_order import Schedule, names
 from ipu_bridge.frontends.paddle.program import (
     Block,
     Literal,
@@ -28,7 +31,6 @@ from ipu_bridge.frontends.paddle.program import (
     TensorType,
 )
 from ipu_bridge.frontends.paddle.registry import RULES
-from ipu_bridge.frontends.paddle.schedule import Schedule, names
 
 _IR_VERSION = 9
 
@@ -81,7 +83,7 @@ def convert(program: Program, weights: Mapping[str, Array], ends: Sequence[str] 
     inputs = [converter.bind(name, ir.Value()) for name in program.main.arguments]
     for name, data in weights.items():
         weight = converter.bind(name, new_constant(data, name))
-        weight.meta["parameter"] = "frozen" if name in program.frozen else "learnt"
+        marks.PARAMETER.set(weight, "frozen" if name in program.frozen else "learnt")
     outputs = converter.inline(main)
     if converter.problems:
         cut = cut_before(converter.failed, program, main, schedule)
@@ -119,7 +121,7 @@ class _Converter(Emitter):
         self._values[name] = value
         if isinstance(value, ir.Value) and not value.name and value.const_value is None:
             value.name = name
-            value.meta.pop("scratch", None)
+            marks.SCRATCH.remove(value)
             if kind := self._types.get(name):
                 value.dtype = value.dtype or ir.DataType.from_numpy(kind.dtype)
                 value.shape = ir.Shape(
@@ -173,7 +175,7 @@ class _Converter(Emitter):
             if len(self.nodes) == known and isinstance(found, ir.Value):
                 found = self.op("Identity", found)  # to carry the mark
             for node in self.nodes[known:]:
-                node.meta["stops_gradient"] = not any(value.uses() for value in node.outputs)
+                marks.STOPS_GRADIENT.set(node, not any(value.uses() for value in node.outputs))
         results = found if isinstance(found, tuple) else (found,)
         for index, output in enumerate(operation.outputs):
             result = results[index] if index < len(results) else None
@@ -229,7 +231,7 @@ def _assembled(
     )
     weights, first = [], nodes[0]
     for value in dict.fromkeys(constants):
-        if "parameter" in value.meta:
+        if marks.PARAMETER.is_on(value):
             weights.append(value)
         else:
             literal = ir.node("Constant", [], {"value": value.const_value})

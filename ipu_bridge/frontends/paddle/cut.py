@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
+from ipu_bridge.frontends.paddle.execution_order import Schedule, names
 from ipu_bridge.frontends.paddle.program import Block, Operation, Program
-from ipu_bridge.frontends.paddle.schedule import Schedule, names
 
 
 def cut_before(

@@ -14,17 +14,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge import _native
-from ipu_bridge.dialect.values import (
-    BOOL,
-    I64,
-    DType,
-    Origin,
-    constant,
-    dtype,
-    new_constant,
-    onnx_code,
-    rank,
-)
+from ipu_bridge.base.dtypes import BOOL, I64, DType
+from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.marks import Origin
+from ipu_bridge.dialect.values import constant, dtype, new_constant, onnx_code, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.program import Block, Operation, TensorType
 
@@ -87,10 +80,10 @@ class Emitter(abc.ABC):
             inputs.pop()
         attributes = ir.convenience.convert_attributes(attrs)
         node = ir.Node("", op_type, inputs, attributes, num_outputs=count, name=self.operation.name)
-        node.meta["origins"] = (Origin(self.operation.name, self.operation.type),)
+        marks.ORIGINS.set(node, (Origin(self.operation.name, self.operation.type),))
         for index, value in enumerate(node.outputs):
             value.dtype = _result_dtype(op_type, index, inputs, attrs)
-            value.meta["scratch"] = True  # until it gets one of Paddle's names
+            marks.SCRATCH.set(value, True)  # until it gets one of Paddle's names
         self.nodes.append(node)
         return list(node.outputs)
 
@@ -179,7 +172,7 @@ class Emitter(abc.ABC):
         if (found := self.known(given)) is not None:
             return list(found)
         if isinstance(given, ir.Value):
-            given = given.meta.get("stacked", given)
+            given = marks.STACKED.get(given) or given
         if isinstance(given, Sequence) and len(given) == count:
             return [
                 known[0] if (known := self.known(part)) else self.vector(part) for part in given

@@ -18,8 +18,8 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from ipu_bridge import _native
+from ipu_bridge.base.files import checked_size
 from ipu_bridge.errors import FileError, InputError
-from ipu_bridge.files import checked_size
 from ipu_bridge.frontends.paddle.messages import TensorDesc
 from ipu_bridge.frontends.paddle.program import TensorType
 

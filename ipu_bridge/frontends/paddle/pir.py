@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Any
 
 from ipu_bridge import _native
+from ipu_bridge.frontends.paddle.execution_order import names
 from ipu_bridge.frontends.paddle.program import (
     MAX_NESTING,
     Block,
@@ -15,7 +16,6 @@ from ipu_bridge.frontends.paddle.program import (
     Program,
     tensor_type,
 )
-from ipu_bridge.frontends.paddle.schedule import names
 
 _NEWEST_VERSION = 4
 _NON_FINITE = {"INF": float("inf"), "-INF": float("-inf"), "NaN": float("nan")}

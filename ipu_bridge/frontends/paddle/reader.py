@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ipu_bridge.collector import collection_paused
+from ipu_bridge.base.collector import collection_paused
+from ipu_bridge.base.files import checked_size
 from ipu_bridge.errors import FileError, InputError
-from ipu_bridge.files import checked_size
 from ipu_bridge.frontends.paddle.converter import convert
 from ipu_bridge.frontends.paddle.legacy import read_legacy
 from ipu_bridge.frontends.paddle.location import ModelFiles

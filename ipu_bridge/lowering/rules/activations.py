@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import BOOL, F32, dims, dtype, scalar
+from ipu_bridge.base.dtypes import BOOL, F32
+from ipu_bridge.dialect.values import dims, dtype, scalar
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 

@@ -7,8 +7,9 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import F16, F32, F64
 from ipu_bridge.dialect.operators import MOVEMENT
-from ipu_bridge.dialect.values import F16, F32, F64, constant, dtype, operands, scalar
+from ipu_bridge.dialect.values import constant, dtype, operands, scalar
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.softmax import spelled_out_log_softmax

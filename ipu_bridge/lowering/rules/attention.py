@@ -13,8 +13,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import BOOL, F16, F32, I32
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.values import BOOL, F16, F32, I32, constant, dims, dtype, rank
+from ipu_bridge.dialect.values import constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.softmax import probabilities

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import I32, U8, Array
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.values import I32, U8, Array, dims, dtype
+from ipu_bridge.dialect.values import dims, dtype
 from ipu_bridge.errors import Refusal
-from ipu_bridge.lowering.integers import split_low
+from ipu_bridge.lowering.idioms.integers import split_low
 from ipu_bridge.lowering.registry import Context, rule
 
 

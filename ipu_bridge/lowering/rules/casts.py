@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx import numpy_helper
 
-from ipu_bridge.dialect.operators import DEVICE_DTYPES
-from ipu_bridge.dialect.values import BF16, F32, F64, I64, U64, Array, DType, constant, dtype
+from ipu_bridge.base.dtypes import BF16, DEVICE_DTYPES, F32, F64, I64, U64, Array, DType
+from ipu_bridge.dialect.values import constant, dtype
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 

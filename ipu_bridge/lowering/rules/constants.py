@@ -8,7 +8,8 @@ from typing import Any, cast
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import BF16, F32, I64, Array, dims, dtype
+from ipu_bridge.base.dtypes import BF16, F32, I64, Array
+from ipu_bridge.dialect.values import dims, dtype
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, Item, rule
 

@@ -11,9 +11,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import BOOL, I64, constant, dims, dtype
+from ipu_bridge.base.dtypes import BOOL, I64
+from ipu_bridge.dialect import traversal
+from ipu_bridge.dialect.values import constant, dims, dtype
 from ipu_bridge.errors import Refusal
-from ipu_bridge.lowering import schemas, traversal
+from ipu_bridge.lowering import schemas
 from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, rule
 from ipu_bridge.lowering.rules.layout import stack, unstack
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import I32, dims, rank
+from ipu_bridge.base.dtypes import I32
+from ipu_bridge.dialect.values import dims, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.matmul import matmul

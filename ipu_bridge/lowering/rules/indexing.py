@@ -12,9 +12,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import I32, I64, Array, Dims
 from ipu_bridge.dialect.builder import Builder, wrap_axis
 from ipu_bridge.dialect.operators import DATA, MOVEMENT, OPERATORS, POSITION_OUTPUTS
-from ipu_bridge.dialect.values import I32, I64, Array, Dims, constant, dims, dtype, rank
+from ipu_bridge.dialect.values import constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import F32, I8, I32, U8, dims, dtype, rank
+from ipu_bridge.base.dtypes import F32, I8, I32, U8
+from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.convolution import add_bias, conv, per_channel

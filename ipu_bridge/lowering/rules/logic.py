@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import BOOL, I32, constant, dims, dtype
+from ipu_bridge.base.dtypes import BOOL, I32
+from ipu_bridge.dialect.values import constant, dims, dtype
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 

@@ -7,7 +7,8 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import F16, F32, I32, dims, dtype, rank
+from ipu_bridge.base.dtypes import F16, F32, I32
+from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.softmax import log_probabilities

@@ -7,8 +7,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import F32, I64
 from ipu_bridge.dialect.shapes import broadcast
-from ipu_bridge.dialect.values import F32, I64, dims, dtype, rank
+from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ipu_bridge.dialect.values import dims, rank
 from ipu_bridge.errors import Refusal
-from ipu_bridge.lowering.norms import layer_norm
+from ipu_bridge.lowering.idioms.norms import layer_norm
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.normalization import rms_normalization
 

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import F32, I32, Array, dims, dtype, rank
+from ipu_bridge.base.dtypes import F32, I32, Array
+from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 

@@ -11,20 +11,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import F32, F64, DType
+from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.builder import Builder, wrap_axis
-from ipu_bridge.dialect.values import (
-    F32,
-    F64,
-    DType,
-    constant,
-    dims,
-    dtype,
-    is_trainable,
-    operands,
-    rank,
-)
+from ipu_bridge.dialect.values import constant, dims, dtype, is_trainable, operands, rank
 from ipu_bridge.errors import Refusal
-from ipu_bridge.lowering.norms import layer_norm, standardize_groups
+from ipu_bridge.lowering.idioms.norms import layer_norm, standardize_groups
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.reductions import length
 
@@ -112,7 +104,7 @@ def _trained(
     planes = x if rank(x) > 2 else g.reshape(x, [dims(x)[0], -1, 1])
     affine = (g.cast(value, dtype(x)) for value in parameters[:2])
     for variable in variables:
-        variable.meta["statistic"] = True
+        marks.STATISTIC.set(variable, True)
     statistics = (g.cast(variable, F32) for variable in variables)
     y = g.op("BatchNormalization", planes, *affine, *statistics, epsilon=epsilon, momentum=momentum)
     return g.reshape(y, dims(x))

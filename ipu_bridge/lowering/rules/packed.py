@@ -13,9 +13,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx import helper
 
-from ipu_bridge.dialect.values import F16, F32, I8, I32, U8, U16, Array, constant, dims, dtype
+from ipu_bridge.base.dtypes import F16, F32, I8, I32, U8, U16, Array
+from ipu_bridge.dialect.values import constant, dims, dtype
 from ipu_bridge.errors import Refusal
-from ipu_bridge.lowering.integers import split_low
+from ipu_bridge.lowering.idioms.integers import split_low
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.bit_packing import digits
 from ipu_bridge.lowering.rules.casts import cast

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import BOOL, I32, I64, constant, dims, dtype, rank
+from ipu_bridge.base.dtypes import BOOL, I32, I64
+from ipu_bridge.dialect.values import constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.layout import Ints, distinct_axes

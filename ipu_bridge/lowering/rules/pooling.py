@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import I32, I64, Array, dims, dtype, rank
+from ipu_bridge.base.dtypes import I32, I64, Array
+from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.reductions import length

@@ -8,19 +8,9 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import BF16, F32, I8, I32, U8, DType
 from ipu_bridge.dialect.builder import wrap_axis
-from ipu_bridge.dialect.values import (
-    BF16,
-    F32,
-    I8,
-    I32,
-    U8,
-    DType,
-    constant,
-    dims,
-    dtype,
-    rank,
-)
+from ipu_bridge.dialect.values import constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.casts import COMPUTABLE, cast, convert, no_such_dtype

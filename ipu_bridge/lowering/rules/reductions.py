@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import BOOL, F16, F32, F64, I32, DType
 from ipu_bridge.dialect.builder import Builder, wrap_axis
-from ipu_bridge.dialect.values import BOOL, F16, F32, F64, I32, DType, dims, dtype, rank
+from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
-from ipu_bridge.lowering.integers import running
+from ipu_bridge.lowering.idioms.integers import running
 from ipu_bridge.lowering.registry import Context, rule
 
 

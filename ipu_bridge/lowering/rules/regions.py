@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import BOOL, F32, constant, dims, dtype, rank
+from ipu_bridge.base.dtypes import BOOL, F32
+from ipu_bridge.dialect.values import constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.sampling import (

@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import F32, F64, I32, Array
 from ipu_bridge.dialect.builder import wrap_axis
-from ipu_bridge.dialect.values import F32, F64, I32, Array, dims, dtype, rank
+from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 

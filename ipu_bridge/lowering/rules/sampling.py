@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import F32, I32, dims, dtype, rank
+from ipu_bridge.base.dtypes import F32, I32
+from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 

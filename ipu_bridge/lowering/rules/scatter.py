@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import BOOL, F32, I32, I64, Array, Dims
 from ipu_bridge.dialect.builder import wrap_axis
-from ipu_bridge.dialect.values import BOOL, F32, I32, I64, Array, Dims, constant, dims, dtype, rank
+from ipu_bridge.dialect.values import constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.indexing import element_axis, flat_positions, wrapped_indices

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import BOOL, I64
 from ipu_bridge.dialect.builder import wrap_axis
-from ipu_bridge.dialect.values import BOOL, I64, constant, dims, rank
+from ipu_bridge.dialect.values import constant, dims, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, Item, rule
 from ipu_bridge.lowering.rules.control_flow import need_unrollable, tensors

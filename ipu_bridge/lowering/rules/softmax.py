@@ -7,19 +7,10 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import F16, HALF_MAX, I64
 from ipu_bridge.dialect.builder import Builder, wrap_axis
-from ipu_bridge.dialect.values import (
-    F16,
-    HALF_MAX,
-    I64,
-    attributes,
-    dims,
-    dtype,
-    operands,
-    origins,
-    rank,
-)
-from ipu_bridge.lowering.fusion.matching import made_by
+from ipu_bridge.dialect.values import attributes, dims, dtype, operands, origins, rank
+from ipu_bridge.lowering.passes.fusion.matching import made_by
 from ipu_bridge.lowering.registry import Context, rule
 
 _NEARLY_CERTAIN = -(2**-10)  # from this log-probability on, two terms of the series are enough

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ipu_bridge.dialect.values import Array
+from ipu_bridge.base.dtypes import Array
 from ipu_bridge.errors import Refusal
 
 Ints = Sequence[int] | None

@@ -15,8 +15,8 @@ import onnx
 import pytest
 
 import ipu_bridge
-from ipu_bridge import frontends
 from ipu_bridge.executable.onnx_export import export_onnx
+from ipu_bridge.frontends import reading
 from ipu_bridge.frontends.paddle import rules
 from ipu_bridge.frontends.paddle.legacy import read_legacy
 from ipu_bridge.frontends.paddle.pir import read_pir
@@ -32,7 +32,7 @@ def check(folder):
     if (folder / "failure.txt").exists():
         pytest.fail((folder / "failure.txt").read_text()[-300:])
     expected = list(np.load(folder / "expected.npz").values())
-    export_onnx(frontends.read(folder / "model"), folder / "model.onnx")
+    export_onnx(reading.read(folder / "model"), folder / "model.onnx")
     converted = onnx.load(folder / "model.onnx")
     onnx.checker.check_model(converted, full_check=True)
     feeds = {v.name: np.load(folder / "inputs.npz")[v.name] for v in converted.graph.input}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import I64, onnx_code
+from ipu_bridge.base.dtypes import I64
+from ipu_bridge.dialect.values import onnx_code
 from ipu_bridge.frontends.paddle.emitter import Emitter, paddle_dtype
 from ipu_bridge.frontends.paddle.registry import legacy, rule
 from ipu_bridge.frontends.paddle.rules.control_flow import subgraph

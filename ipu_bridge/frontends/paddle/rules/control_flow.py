@@ -8,7 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import BOOL, dtype
+from ipu_bridge.base.dtypes import BOOL
+from ipu_bridge.dialect.values import dtype
 from ipu_bridge.frontends.paddle.emitter import Emitter
 from ipu_bridge.frontends.paddle.registry import rule
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import F32, F64, I32, I64
 from ipu_bridge.dialect import values
-from ipu_bridge.dialect.values import F32, F64, I32, I64
 from ipu_bridge.frontends.paddle.emitter import Emitter, Ints, Number, paddle_dtype
 from ipu_bridge.frontends.paddle.registry import legacy, rule
 

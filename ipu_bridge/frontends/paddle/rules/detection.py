@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import DType, dtype, rank
+from ipu_bridge.base.dtypes import DType
+from ipu_bridge.dialect.values import dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.emitter import Emitter
 from ipu_bridge.frontends.paddle.registry import legacy, rule

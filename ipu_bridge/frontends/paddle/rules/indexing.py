@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import I64
 from ipu_bridge.dialect import values
-from ipu_bridge.dialect.values import I64, rank
+from ipu_bridge.dialect.values import rank
 from ipu_bridge.frontends.paddle.emitter import Emitter, Ints
 from ipu_bridge.frontends.paddle.registry import legacy, rule
 from ipu_bridge.frontends.paddle.rules.layout import broadcast_together

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import F32, F64, I64, constant, rank
+from ipu_bridge.base.dtypes import F32, F64, I64
+from ipu_bridge.dialect.values import constant, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.emitter import Emitter
 from ipu_bridge.frontends.paddle.registry import legacy, rule

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect import values
-from ipu_bridge.dialect.values import I64, rank
+from ipu_bridge.base.dtypes import I64
+from ipu_bridge.dialect import marks, values
+from ipu_bridge.dialect.values import rank
 from ipu_bridge.frontends.paddle.emitter import Emitter, Ints, Number
 from ipu_bridge.frontends.paddle.registry import legacy, rule
 from ipu_bridge.frontends.paddle.rules.channels import channels_first
@@ -78,7 +79,7 @@ def concat(g: Emitter, parts: Sequence[ir.Value], axis: Ints) -> ir.Value:
 @rule("stack")
 def stack(g: Emitter, parts: Sequence[ir.Value], *, axis: int = 0) -> ir.Value:
     y = g.op("Concat", *(g.unsqueeze(part, [axis]) for part in parts), axis=axis)
-    y.meta["stacked"] = list(parts)  # for `Emitter.items`
+    marks.STACKED.set(y, list(parts))  # for `Emitter.items`
     return y
 
 

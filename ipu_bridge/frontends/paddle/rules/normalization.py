@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ipu_bridge.dialect import values
+from ipu_bridge.dialect import marks, values
 from ipu_bridge.dialect.values import rank
 from ipu_bridge.frontends.paddle.emitter import Emitter
 from ipu_bridge.frontends.paddle.registry import legacy, rule
@@ -45,7 +45,7 @@ def batch_norm(
         operands = (x, *parameters, mean, variance)
         return g.multi("BatchNormalization", 3, *operands, **attrs, training_mode=1)[0]
     y = g.op("BatchNormalization", x, *parameters, mean, variance, **attrs)
-    g.nodes[-1].meta["global_statistics"] = use_global_stats
+    marks.GLOBAL_STATISTICS.set(g.nodes[-1], use_global_stats)
     return y
 
 

@@ -9,8 +9,9 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import I32, Array
 from ipu_bridge.dialect import values
-from ipu_bridge.dialect.values import I32, Array, rank
+from ipu_bridge.dialect.values import rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.emitter import Emitter, Ints
 from ipu_bridge.frontends.paddle.registry import legacy, rule

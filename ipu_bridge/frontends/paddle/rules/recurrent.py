@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import I32
+from ipu_bridge.base.dtypes import I32
 from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.emitter import Emitter
 from ipu_bridge.frontends.paddle.registry import legacy, rule

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import BOOL, I32, I64
 from ipu_bridge.dialect import values
-from ipu_bridge.dialect.values import BOOL, I32, I64, rank
+from ipu_bridge.dialect.values import rank
 from ipu_bridge.frontends.paddle.emitter import Emitter, Ints, paddle_dtype
 from ipu_bridge.frontends.paddle.registry import legacy, rule
 from ipu_bridge.frontends.paddle.rules.arithmetic import as_result

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import I64, dtype, rank
+from ipu_bridge.base.dtypes import I64
+from ipu_bridge.dialect.values import dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.emitter import Emitter, Ints
 from ipu_bridge.frontends.paddle.registry import legacy, rule

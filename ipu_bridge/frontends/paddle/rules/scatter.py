@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import BOOL, I64
 from ipu_bridge.dialect import values
-from ipu_bridge.dialect.values import BOOL, I64, rank
+from ipu_bridge.dialect.values import rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.emitter import Emitter, Ints
 from ipu_bridge.frontends.paddle.registry import legacy, rule

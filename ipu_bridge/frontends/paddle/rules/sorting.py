@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import I32, I64
 from ipu_bridge.dialect import values
-from ipu_bridge.dialect.values import I32, I64, rank
+from ipu_bridge.dialect.values import rank
 from ipu_bridge.frontends.paddle.emitter import Emitter, Ints
 from ipu_bridge.frontends.paddle.registry import legacy, rule
 from ipu_bridge.frontends.paddle.rules.arithmetic import as_result

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.dialect.values import BOOL, F32, I32, I64, DType, dtype, rank
+from ipu_bridge.base.dtypes import BOOL, F32, I32, I64, DType
+from ipu_bridge.dialect.values import dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.emitter import Emitter
 from ipu_bridge.frontends.paddle.registry import legacy, rule

@@ -1,0 +1,1 @@
+"""How a model is called: its signature, its batching, and the matching of arguments."""

@@ -1,0 +1,1 @@
+"""Computations that both the rules and the passes write in the dialect."""

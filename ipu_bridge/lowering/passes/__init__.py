@@ -1,0 +1,1 @@
+"""The passes over a dialect graph. `lowering.pipeline` puts them in order."""

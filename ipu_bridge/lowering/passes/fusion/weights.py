@@ -1,0 +1,136 @@
+"""Fold constant per-channel arithmetic after a layer, such as batch normalisation, into it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ipu_bridge.base.dtypes import F64, HALF_MAX, Array, Dims
+from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.rewrite import replace_node, rewrite
+from ipu_bridge.dialect.values import attributes, constant, dims, operands
+from ipu_bridge.lowering.passes.fusion.matching import sole_reader, stand_for
+
+_MAX_COPIED_BYTES = 2**16  # of a weight that other nodes go on reading
+_HALF_SMALLEST_NORMAL = 2.0**-14
+
+
+@dataclass
+class _Chain:
+    """Nodes that together compute `y * scale + shift`, with a value for each channel of y."""
+
+    nodes: list[ir.Node]
+    scale: Array
+    shift: Array
+
+
+def fold_into_weights(graph: ir.Graph) -> None:
+    # By address, because a tied weight can be several views of one array.
+    arrays = (constant(value) for node in graph for value in node.inputs)
+    readers = Counter(_address(a) for a in arrays if a is not None and a.nbytes > _MAX_COPIED_BYTES)
+    with np.errstate(all="ignore"):
+        rewrite(graph, functools.partial(_fold, readers))
+
+
+def _address(data: Array) -> int:
+    return int(data.ctypes.data)
+
+
+def _fold(readers: Counter[int], g: Builder, layer: ir.Node) -> None:
+    if layer.op_type not in ("Conv", "ConvTranspose", "Gemm"):
+        return
+    x, weight, *rest = operands(layer)
+    data = constant(weight)
+    bias = constant(rest[0]) if rest else np.zeros(())
+    if data is None or bias is None or data.dtype.kind != "f":
+        return
+    chain = _chain_after(layer)
+    new_bias = bias * chain.scale + chain.shift
+    if not chain.nodes or _overflows(bias, new_bias):
+        return
+    if (chain.scale != 1).any():
+        if data.nbytes > _MAX_COPIED_BYTES and readers[_address(data)] > 1:
+            return
+        scaled = _scaled(layer, data, chain.scale)
+        if _overflows(data, scaled) or _magnitude(scaled) < _HALF_SMALLEST_NORMAL <= _magnitude(
+            data
+        ):
+            return
+        weight = g.const(scaled, name=weight.name)
+    stand_for(g, [layer, *chain.nodes])
+    shift = (
+        g.const(new_bias, data.dtype, rest[0].name if rest else None) if new_bias.any() else None
+    )
+    y = g.op(layer.op_type, x, weight, shift, **attributes(layer))
+    replace_node(chain.nodes[-1], [g.reshape(y, dims(chain.nodes[-1].outputs[0]))])
+
+
+def _chain_after(layer: ir.Node) -> _Chain:
+    y = layer.outputs[0]
+    channels, inner = dims(y)[1], math.prod(dims(y)[2:])
+    chain = _Chain([], np.ones(channels), np.zeros(channels))
+    reshapes = []
+    while (node := sole_reader(y)) is not None:
+        if node.op_type == "Reshape":
+            reshapes.append(node)
+        elif node.op_type in ("Add", "Sub", "Mul", "Div") and dims(node.outputs[0]) == dims(y):
+            leads = node.inputs[0] is y
+            data = _per_channel(constant(node.inputs[leads]), dims(y), channels, inner)
+            step = None if data is None else _step(node.op_type, data, leads)
+            if step is None:
+                break
+            chain.nodes += [*reshapes, node]
+            chain.scale, chain.shift = chain.scale * step[0], chain.shift * step[0] + step[1]
+            reshapes = []
+        else:
+            break
+        y = node.outputs[0]
+    return chain
+
+
+def _per_channel(data: Array | None, shape: Dims, channels: int, inner: int) -> Array | None:
+    """A constant as a vector, if it varies only along the axis of `shape` that is the channels."""
+    if data is None:
+        return None
+    if data.size != 1:
+        axis = next((i - data.ndim for i, size in enumerate(data.shape) if size == channels), None)
+        if axis is None or data.size != channels or math.prod(shape[axis:]) != channels * inner:
+            return None
+    return data.astype(F64).ravel()
+
+
+def _step(op_type: str, data: Array, leads: bool) -> tuple[Array | float, Array | float] | None:
+    """The scale and shift of one node; `leads` says that the constant is its second operand."""
+    if not np.isfinite(data).all():
+        return None
+    if op_type == "Div":
+        return (1 / data, 0) if leads and data.all() else None
+    if op_type == "Sub":
+        return (1, -data) if leads else (-1, data)
+    return (data, 0) if op_type == "Mul" else (1, data)
+
+
+def _scaled(layer: ir.Node, weight: Array, scale: Array) -> Array:
+    """Multiplied in float64 and rounded once, without a float64 copy of the whole."""
+    attrs = attributes(layer)
+    if layer.op_type == "ConvTranspose":  # [input channel, output channel in its group, ...]
+        groups = attrs["group"]
+        scale = np.repeat(scale.reshape(groups, -1), len(weight) // groups, axis=0)
+    elif layer.op_type == "Gemm" and not attrs.get("transB"):
+        scale = scale[np.newaxis]
+    scale = scale.reshape(scale.shape + (1,) * (weight.ndim - scale.ndim))
+    return np.multiply(weight, scale, out=np.empty(weight.shape, weight.dtype))
+
+
+def _magnitude(data: Array) -> float:
+    return float(max(data.max(initial=0), -data.min(initial=0)))
+
+
+def _overflows(before: Array, after: Array) -> bool:
+    """Whether folding takes numbers out of half precision's range, or further out."""
+    return not _magnitude(after) <= max(HALF_MAX, _magnitude(before))

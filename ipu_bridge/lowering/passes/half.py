@@ -1,0 +1,96 @@
+"""Convert a graph's floats to half precision, with casts around the nodes that stay in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from ipu_bridge.base.dtypes import F16, F32, DType
+from ipu_bridge.dialect.broadcasts import converted
+from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.operators import DATA, MOVEMENT, OPERATORS, SIDE_RESULTS
+from ipu_bridge.dialect.rewrite import rewrite
+from ipu_bridge.dialect.values import (
+    constant,
+    dtype,
+    is_pinned,
+    onnx_code,
+    operands,
+    origins,
+    retype,
+)
+from ipu_bridge.lowering.passes.half_range import nodes_needing_range
+
+
+def to_half(graph: ir.Graph, keep: Collection[str] = ()) -> None:
+    """`keep` holds names of source nodes, and operator types of the source or the dialect."""
+    kept = frozenset(keep)
+    full = nodes_needing_range(graph)
+    for node in graph:
+        labels = {node.op_type, *(part for origin in origins(node) for part in origin)}
+        if is_pinned(node) or not kept.isdisjoint(labels):
+            full.add(node)
+    conversion = _Conversion(full, _wanted_in_full(graph, full))
+    for value in graph.inputs:
+        if dtype(value) == F32 and value not in conversion.wanted:
+            retype(value, F16)
+    rewrite(graph, conversion.node)
+
+
+def _wanted_in_full(graph: ir.Graph, full: set[ir.Node]) -> set[ir.Value]:
+    """Values on their way, unchanged, to a float32 node or to an integer: not to be rounded."""
+    wanted: set[ir.Value] = set()
+    for node in reversed(graph):
+        to_integer = node.op_type == "Cast" and dtype(node.outputs[0]).kind in "iu"
+        passes_on = node.op_type in MOVEMENT and not wanted.isdisjoint(node.outputs)
+        if node in full or to_integer or passes_on:
+            wanted.update(operands(node))
+    return wanted
+
+
+class _Conversion:
+    def __init__(self, full: set[ir.Node], wanted: set[ir.Value]) -> None:
+        self._full = full
+        self.wanted = wanted
+        self._converted: dict[ir.Value, ir.Value] = {}
+
+    def node(self, g: Builder, node: ir.Node) -> ir.Value | None:
+        if node.op_type == "Cast":
+            return self._cast(node)
+        role = OPERATORS[node.op_type].role
+        floats = {
+            index: value
+            for index, value in enumerate(node.inputs)
+            if value is not None and role(index) == DATA and dtype(value).kind == "f"
+        }
+        element = F32 if node in self._full or self._only_passes_on(node, floats.values()) else F16
+        for index, value in floats.items():
+            if dtype(value) != element:
+                node.replace_input_with(index, self._as(g, value, element))
+        for value in node.outputs[: 1 if node.op_type in SIDE_RESULTS else None]:
+            if dtype(value).kind == "f":
+                retype(value, element)
+        return None
+
+    def _only_passes_on(self, node: ir.Node, floats: Collection[ir.Value]) -> bool:
+        """A table is not kept in float32 for this, since it would cost twice the memory."""
+        computed = [value for value in floats if constant(value) is None]
+        moves = node.op_type in MOVEMENT and not self.wanted.isdisjoint(node.outputs)
+        return moves and bool(computed) and all(dtype(value) == F32 for value in computed)
+
+    def _cast(self, node: ir.Node) -> ir.Value | None:
+        (x,), (result,) = operands(node), node.outputs
+        if dtype(result) == F32 and node not in self._full and result not in self.wanted:
+            retype(result, F16)
+            node.attributes["to"] = ir.AttrInt64("to", onnx_code(F16))
+        return x if dtype(x) == dtype(result) else None
+
+    def _as(self, g: Builder, value: ir.Value, element: DType) -> ir.Value:
+        if value not in self._converted:
+            data = constant(value)
+            if data is None:
+                self._converted[value] = g.cast(value, element)
+            else:  # the conversion saturates, which is what clamps a mask
+                self._converted[value] = g.const(converted(data, element), name=value.name)
+        return self._converted[value]

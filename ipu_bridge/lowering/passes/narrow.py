@@ -1,0 +1,110 @@
+"""Narrow int64, uint64 and float64 to the device's 32 bits, operand by operand.
+
+Operands that PopART only reads while building (shapes, axes, k) stay int64, as ONNX demands.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ipu_bridge.base.dtypes import F32, F64, I32, I64, NARROWER
+from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.broadcasts import converted
+from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.operators import (
+    DATA,
+    INDICES,
+    OPERATORS,
+    POSITION_OUTPUTS,
+    STATIC_FLOATS,
+    STATIC_INTS,
+)
+from ipu_bridge.dialect.rewrite import rewrite
+from ipu_bridge.dialect.values import (
+    attributes,
+    constant,
+    dtype,
+    onnx_code,
+    retype,
+    source_names,
+    stored,
+)
+from ipu_bridge.errors import CompileError, InputError, Problem, Refusal
+
+
+def narrow(graph: ir.Graph) -> None:
+    for value in graph.inputs:
+        retype(value, NARROWER.get(dtype(value), dtype(value)))
+    narrowing = _Narrowing()
+    rewrite(graph, narrowing.node)
+    for index, value in enumerate(graph.outputs):
+        if constant(value) is not None:
+            try:
+                graph.outputs[index] = narrowing.constant(Builder(graph), value)
+            except Refusal as refusal:
+                name = next(iter(source_names(value)), "")
+                problem = Problem(name, "output", refusal.cause, refusal.way_out)
+                raise CompileError([problem]) from None
+    rewrite(graph, _cast_positions)
+
+
+class _Narrowing:
+    def __init__(self) -> None:
+        self._done: dict[ir.Value, ir.Value] = {}
+
+    def constant(self, g: Builder, value: ir.Value) -> ir.Value:
+        wide = stored(value)
+        if wide is not None and dtype(value) in NARROWER and value not in self._done:
+            element = NARROWER[dtype(value)]
+            try:
+                data = converted(wide, element)
+            except InputError as error:
+                raise Refusal(
+                    f"a constant does not fit the device's {element} ({str(error).rstrip('.')})",
+                    "Compute that part on the host, or export it with smaller numbers.",
+                ) from None
+            self._done[value] = g.const(data, name=value.name)
+            marks.copy_marks(value, self._done[value])
+        return self._done.get(value, value)
+
+    def node(self, g: Builder, node: ir.Node) -> ir.Value | None:
+        operator = OPERATORS[node.op_type]
+        for value in node.outputs:
+            retype(value, NARROWER.get(dtype(value), dtype(value)))
+        for index, operand in enumerate(node.inputs):
+            role = operator.role(index)
+            if operand is None or role in (STATIC_INTS, STATIC_FLOATS):
+                continue
+            if role == DATA and node.op_type in ("Max", "Min"):
+                operand = _loosened_bound(g, operand, node.op_type)
+            if stored(operand) is not None:
+                operand = self.constant(g, operand)
+            operand = g.cast(operand, I32) if role == INDICES else operand
+            if operand is not node.inputs[index]:
+                node.replace_input_with(index, operand)
+        if node.op_type == "Cast":
+            x, element = node.inputs[0], dtype(node.outputs[0])
+            node.attributes["to"] = ir.AttrInt64("to", onnx_code(element))
+            if x is not None and dtype(x) == element:
+                return x
+        return None
+
+
+def _loosened_bound(g: Builder, value: ir.Value, op_type: str) -> ir.Value:
+    """Exporters write "no bound" as the largest 64-bit number; the largest 32-bit one does too."""
+    data = constant(value)
+    if data is None or data.dtype not in (I64, F64) or data.size != 1:
+        return value
+    limits = np.iinfo(I32) if data.dtype == I64 else np.finfo(F32)
+    if np.isinf(data).any():
+        return value
+    bound = np.maximum(data, limits.min) if op_type == "Max" else np.minimum(data, limits.max)
+    return g.const(bound, data.dtype)
+
+
+def _cast_positions(g: Builder, node: ir.Node) -> list[ir.Value] | None:
+    if node.op_type not in POSITION_OUTPUTS:
+        return None
+    results = g.multi(node.op_type, *node.inputs, **attributes(node))
+    return [g.cast(value, I32) if dtype(value) == I64 else value for value in results]

@@ -1,0 +1,193 @@
+"""The built-in simulator: ONNX Runtime's arithmetic with the IPU's behaviour.
+
+ONNX Runtime computes half precision in float32 and does not round between operators. So here
+every half tensor is held as float32, and each result is saturated and rounded explicitly. This
+models numbers, not time or memory, and is not Graphcore's IPUModel.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ipu_bridge import _native
+from ipu_bridge.base.collector import collection_paused
+from ipu_bridge.base.dtypes import F16, F32, HALF_MAX, I32, I64, Array, DType
+from ipu_bridge.dialect.meanings import write_standard
+from ipu_bridge.dialect.operators import ELEMENTWISE, INDICES, MOVEMENT, OPERATORS
+from ipu_bridge.dialect.standard import StandardGraph
+from ipu_bridge.dialect.values import (
+    attributes,
+    constant,
+    dims,
+    dtype,
+    onnx_code,
+    operands,
+    origins,
+    stored,
+)
+from ipu_bridge.errors import DeviceError, StoppedOnData
+from ipu_bridge.runtime.batching import one_by_one
+
+_BOUNDED = frozenset({"Sigmoid", "Tanh", "Erf", "HardSigmoid", "Softmax", "Sin", "Cos", "Softsign"})
+# These cannot pass the largest half if their operand does not.
+_NEVER_OVERFLOW = _BOUNDED | {"Gelu", "GeluErf", "Swish", "Sqrt", "Log", "ReduceMean"}
+_CARRY_INFINITY = (ELEMENTWISE | MOVEMENT | {"LogSoftmax", "MaxPool", "TopK", "CumSum"}) - _BOUNDED
+
+
+class SimulatorSession:
+    @collection_paused()
+    def __init__(self, graph: ir.Graph, micro_batches: int = 1) -> None:
+        self._count, self._shapes = micro_batches, [dims(value) for value in graph.inputs]
+        translation = Translation()
+        self._inputs = [translation.input(value) for value in graph.inputs]
+        for node in graph:
+            translation.node(node)
+        self._outputs = [translation.output(value) for value in graph.outputs]
+        try:
+            self._session = translation.out.session() if self._outputs else None
+        except Exception as error:  # ONNX Runtime's errors share no other base
+            raise device_error("load", error) from error
+
+    def run(self, inputs: Sequence[_native.IArray]) -> list[Array]:
+        return (
+            self._run(inputs)
+            if self._count == 1
+            else one_by_one(self._run, inputs, self._shapes, self._count)
+        )
+
+    def _run(self, inputs: Sequence[_native.IArray]) -> list[Array]:
+        if self._session is None:
+            return []
+        feeds = {name: array.numpy() for name, array in zip(self._inputs, inputs, strict=True)}
+        try:
+            return self._session.run(self._outputs, feeds)
+        except Exception as error:
+            raise device_error("run", error) from error
+
+
+def device_error(action: str, error: Exception) -> DeviceError:
+    text = str(error)
+    if found := re.search(r"Name:'v\d+:(.*?)' Status Message: (.*)", text, re.DOTALL):
+        label, cause = found.groups()
+        if "out of data bounds" in cause or "out of range" in cause.lower():
+            cause = "an index is outside its axis. An IPU would give arbitrary values there."
+        return StoppedOnData(f"The simulator stopped at {label}: {cause}")
+    return DeviceError(f"The simulator cannot {action} the graph: {text}")
+
+
+class Translation:
+    """Writes a dialect graph, node by node, as the standard graph that behaves like it."""
+
+    def __init__(self) -> None:
+        self.out = StandardGraph()
+        self._names: dict[ir.Value, str] = {}
+        self._maybe_infinite: set[ir.Value] = set()
+
+    def input(self, value: ir.Value) -> str:
+        name = self.out.input(dtype(value), dims(value))
+        self._names[value] = self.out.cast(name, F32) if dtype(value) == F16 else name
+        self._maybe_infinite.add(value)
+        return name
+
+    def output(self, value: ir.Value) -> str:
+        name = self._name(value)
+        name = self.out.cast(name, F16) if dtype(value) == F16 else name
+        return self.out.output(name, dtype(value), dims(value))
+
+    def node(self, node: ir.Node) -> None:
+        origin, operator = origins(node)[0], OPERATORS[node.op_type]
+        self.out.label = f"{origin.op_type} {origin.name!r}"
+        inputs = ["" if value is None else self._name(value) for value in node.inputs]
+        for index, value in enumerate(node.inputs):
+            if value is not None and operator.role(index) == INDICES and constant(value) is None:
+                inputs[index] = self._refusing_negatives(inputs[index])
+        attrs = attributes(node)
+        if node.op_type == "Cast":
+            attrs["to"] = onnx_code(_held_as(dtype(node.outputs[0])))
+        results = self._arithmetic(node, inputs, attrs)
+        for value, name in zip(node.outputs, results, strict=False):
+            if dtype(value).kind == "f" and self._may_give_infinity(node):
+                self._maybe_infinite.add(value)
+            rounds = dtype(value) == F16 and not operator.exact
+            self._names[value] = self._rounded(name, node, value) if rounds else name
+
+    def _arithmetic(self, node: ir.Node, inputs: list[str], attrs: dict[str, Any]) -> list[str]:
+        """int32 wraps around, also where ONNX Runtime's does not."""
+        out, shapes = self.out, [dims(value) for value in node.outputs]
+
+        def in_int64(*names: str) -> str:
+            wide = [out.cast(name, I64) for name in names]
+            return out.cast(write_standard(out, node.op_type, wide, attrs, shapes)[0], I32)
+
+        is_int32 = dtype(node.outputs[0]) == I32
+        if is_int32 and node.op_type in ("Div", "Mod"):
+            # The lowest int32 divided by -1 would trap the host's processor.
+            return [in_int64(*inputs)]
+        if is_int32 and node.op_type == "ReduceSum":
+            # ONNX Runtime sums in doubles and saturates. Sums of 16-bit halves stay exact.
+            base = out.constant(2**16, I32)
+            high = out.op("Div", inputs[0], base)
+            low = out.op("Sub", inputs[0], out.op("Mul", high, base))
+            return [out.op("Add", out.op("Mul", in_int64(high), base), in_int64(low))]
+        return write_standard(out, node.op_type, inputs, attrs, shapes)
+
+    def _name(self, value: ir.Value) -> str:
+        if value not in self._names:
+            data = _native.IArray(stored(value)).astype(_held_as(dtype(value))).numpy()
+            self._names[value] = self.out.constant(data)
+        return self._names[value]
+
+    def _refusing_negatives(self, indices: str) -> str:
+        """ONNX Runtime would wrap a negative index. PopART does not, so make it an error."""
+        negative = self.out.op("Less", indices, self.out.constant(0, I32))
+        return self.out.op("Where", negative, self.out.constant(np.iinfo(I32).max, I32), indices)
+
+    def _may_give_infinity(self, node: ir.Node) -> bool:
+        """Whether an infinite result can be a true one, and not an overflow."""
+        if node.op_type not in _CARRY_INFINITY and not node.op_type.startswith("Reduce"):
+            return False
+        last = constant(node.inputs[-1])
+        if node.op_type in ("Log", "Reciprocal", "Atanh"):
+            return True
+        if node.op_type == "Div" and (last is None or not last.all()):
+            return True
+        if node.op_type == "Pow" and (last is None or (last < 0).any()):
+            return True
+        return any(map(self._is_maybe_infinite, operands(node)))
+
+    def _is_maybe_infinite(self, value: ir.Value) -> bool:
+        data = constant(value)
+        if data is None or data.dtype.kind != "f":
+            return dtype(value).kind == "f" and value in self._maybe_infinite
+        return data.size > 0 and bool(np.isinf(data).any())
+
+    def _rounded(self, name: str, node: ir.Node, value: ir.Value) -> str:
+        out = self.out
+        if node.op_type not in _NEVER_OVERFLOW:
+            clipped = out.op(
+                "Clip", name, out.constant(-HALF_MAX, F32), out.constant(HALF_MAX, F32)
+            )
+            if value in self._maybe_infinite:
+                clipped = out.op("Where", self._truly_infinite(name, node), name, clipped)
+            name = clipped
+        return out.cast(out.cast(name, F16), F32)
+
+    def _truly_infinite(self, name: str, node: ir.Node) -> str:
+        """Some operators can overflow even float32 on finite operands; that saturates too."""
+        out, x = self.out, self._name(operands(node)[0])
+        infinite = out.op("IsInf", name)
+        if node.op_type in ("Exp", "Sinh", "Cosh"):
+            return out.op("And", infinite, out.op("IsInf", x))
+        if node.op_type == "Pow":
+            pole = out.op("Or", out.op("IsInf", x), out.op("Equal", x, out.constant(0, F32)))
+            return out.op("And", infinite, pole)
+        return infinite
+
+
+def _held_as(element: DType) -> DType:
+    return F32 if element == F16 else element
