@@ -28,8 +28,13 @@ class Lifetime:
     last: int
 
 
-def lifetimes(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Lifetime]:
-    """What no step writes is there from the start, and `outputs` stay to the end."""
+def lifetimes(
+    steps: Sequence[Step], outputs: Collection[Buffer], state: Collection[Buffer] = ()
+) -> list[Lifetime]:
+    """The lifetime of every activation. Weights and `state` are always alive, and have none.
+
+    A buffer that no step writes is alive from the start, and `outputs` stay alive to the end.
+    """
     last_read = {buffer: index for index, step in enumerate(steps) for buffer in step.reads}
     last_read.update(dict.fromkeys(outputs, len(steps)))
     of: dict[Buffer, Lifetime] = {}
@@ -41,7 +46,7 @@ def lifetimes(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Lifeti
 
     for index, step in enumerate(steps):
         for buffer in step.reads:
-            if not buffer.is_weight and buffer not in of:
+            if not buffer.is_weight and buffer not in of and buffer not in state:
                 begin(buffer, 0)
         spent = next((b for b in step.overwritable if b in of and last_read[b] == index), None)
         if spent is not None:

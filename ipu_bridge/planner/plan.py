@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
 from ipu_bridge.autodiff.backward import Backward
-from ipu_bridge.base.collector import collection_paused
 from ipu_bridge.base.options import Options
 from ipu_bridge.dialect.values import dims, origins
 from ipu_bridge.planner.constants import Constants, fitted_constants, measured_errors
@@ -32,25 +32,33 @@ def largest_weight(options: Options) -> int | None:
 
 
 class Plan:
-    @collection_paused()
+    """The order of a graph's nodes, the IPU that each runs on, and the estimates that follow.
+
+    `state` maps a graph input to the graph output that replaces it after each micro-batch. Such a
+    pair stays on the device.
+    """
+
     def __init__(
         self,
         graph: ir.Graph,
         options: Options,
         backward: Backward | None = None,
         load: TrainingLoad | None = None,
+        state: Mapping[ir.Value, ir.Value] | None = None,
     ) -> None:
+        self._state = dict(state or {})
         self._graph, self.options, self._load = graph, options, load
         self._machine = Machine(
             TARGETS[options.target], options.partials == "half", options.available_memory_proportion
         )
         self._model = CostModel(self._machine, fitted_constants())
-        steps = Steps(graph, backward)
+        steps = Steps(graph, backward, self._state)
         if backward is None:  # otherwise the backward pass mirrors the order that there is
             steps.forward = schedule(steps.forward, steps.outputs)
         sharding = Sharding(steps, self._model, load)
         self._in_flight = load.accumulation if load else options.batches_per_step
-        may_pipeline = options.pipelining and self._in_flight > 1
+        # With state, a micro-batch cannot start before the previous one has ended.
+        may_pipeline = options.pipelining and self._in_flight > 1 and not self._state
         if options.split_at:
             cuts = sharding.cuts_before(options.split_at)
             self.stages = sharding.stages(cuts, may_pipeline)
@@ -59,7 +67,7 @@ class Plan:
         # PopART needs a micro-batch for every stage, and in training there is one each way.
         depth = 2 * len(self.stages) - 1 if load else len(self.stages)
         self._depth = depth if may_pipeline and 1 < depth <= self._in_flight else 1
-        self._handovers = [*(sharding.handover_cycles[cut - 1] for cut in cuts), 0]
+        self._handovers = sharding.link_cycles(cuts, self.stages)
 
     def place(self) -> None:
         """Write the plan as PopART's node attributes, with the nodes in the planned order."""
@@ -80,7 +88,6 @@ class Plan:
         if order != list(self._graph):
             self._graph.extend(order)  # a node that is already in the graph moves
 
-    @collection_paused()
     def report(self, constants: Constants | None = None) -> Report:
         model = CostModel(self._machine, constants) if constants else self._model
         options, target, graph = self.options, model.target, self._graph
@@ -93,8 +100,10 @@ class Plan:
         busy = (count + self._depth - 1) * max(cycles) if self._depth > 1 else count * sum(cycles)
         device_s = (busy / target.hertz + self._update_seconds(model)) * micro_batches / count
         device_s *= model.constants.training if self._load else 1
-        streamed = sum(map(nbytes, (*graph.inputs, *graph.outputs))) * micro_batches
-        rows = next((dims(value)[0] for value in graph.inputs if dims(value)), 1)
+        inputs = [value for value in graph.inputs if value not in self._state]
+        outputs = (Counter(graph.outputs) - Counter(self._state.values())).elements()
+        streamed = sum(map(nbytes, (*inputs, *outputs))) * micro_batches
+        rows = next((dims(value)[0] for value in inputs if dims(value)), 1)
         return Report(
             target=target.name,
             tile_bytes=target.tile_bytes,
@@ -109,6 +118,7 @@ class Plan:
             layers=tuple(_layers(self.stages, estimates)),
             largest_tensors=_largest(self.stages),
             errors=measured_errors(),
+            transfer_bytes=streamed,
         )
 
     def _update_seconds(self, model: CostModel) -> float:
@@ -137,6 +147,7 @@ def _ipu(stage: Stage, estimate: Estimate, cycles: float) -> IpuEstimate:
         memory_bytes=round(estimate.total_bytes),
         peak_tile_bytes=math.ceil(estimate.tile_bytes.max(initial=0)),
         tile_bytes_with_gaps=math.ceil(estimate.tile_bytes.max(initial=estimate.interleaved_end)),
+        state_bytes=stage.state_bytes,
     )
 
 
@@ -163,10 +174,16 @@ def _layers(stages: Sequence[Stage], estimates: Sequence[Estimate]) -> list[Laye
 def _largest(stages: Sequence[Stage]) -> tuple[TensorEstimate, ...]:
     first_held: dict[Buffer, int] = {}
     for ipu, stage in enumerate(stages):
-        for buffer in (*stage.weights, *(span.buffers[0] for span in stage.lifetimes)):
+        for buffer in (*stage.weights, *stage.state, *(s.buffers[0] for s in stage.lifetimes)):
             first_held.setdefault(buffer, ipu)
+    state = {buffer for stage in stages for buffer in stage.state}
+
+    def kind(buffer: Buffer) -> str:
+        if buffer in state:
+            return "state"
+        return "weight" if buffer.is_weight else "activation"
+
     tensors = sorted(first_held.items(), key=lambda pair: -pair[0].size)
     return tuple(
-        TensorEstimate(b.name, "weight" if b.is_weight else "activation", b.size, ipu)
-        for b, ipu in tensors[:_LARGEST_SHOWN]
+        TensorEstimate(b.name, kind(b), b.size, ipu) for b, ipu in tensors[:_LARGEST_SHOWN]
     )

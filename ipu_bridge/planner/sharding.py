@@ -13,7 +13,7 @@ from ipu_bridge.planner.costs import CostModel
 from ipu_bridge.planner.liveness import lifetimes, live_bytes
 from ipu_bridge.planner.partition import Chain, balanced_cuts, fewest_stages, tightest_reach
 from ipu_bridge.planner.stages import Stage, TrainingLoad, code_bytes, relaid_bytes
-from ipu_bridge.planner.steps import Step, Steps
+from ipu_bridge.planner.steps import Buffer, Step, Steps
 
 _RETRIES = 4  # with less capacity, when stages come out larger than their steps added up to
 
@@ -24,7 +24,7 @@ class Sharding:
     def __init__(self, steps: Steps, model: CostModel, load: TrainingLoad | None) -> None:
         self._steps, self._model, self._load = steps, model, load
         forward = steps.forward
-        spans = lifetimes(forward, steps.outputs)
+        spans = lifetimes(forward, steps.outputs, steps.state)
         self._live = live_bytes(spans, len(forward))
         ending = [0] * (len(forward) + 1)
         for span in spans:
@@ -52,9 +52,50 @@ class Sharding:
             ):
                 leaving[writer[buffer]].add(buffer)
         stashes = (2 * after * pipelined + 1 for after in reversed(range(len(groups))))
+        state: list[list[Buffer]] = [[] for _ in groups]
+        for buffer, readers in self._state_readers(groups).items():
+            state[readers[0] if readers else writer.get(self._steps.state[buffer], 0)].append(
+                buffer
+            )
         return [
-            Stage(g, out, self._load, n) for g, out, n in zip(groups, leaving, stashes, strict=True)
+            Stage(group, out, self._load, count, held)
+            for group, out, count, held in zip(groups, leaving, stashes, state, strict=True)
         ]
+
+    def link_cycles(self, cuts: Sequence[int], stages: Sequence[Stage]) -> list[float]:
+        """The cycles that each stage spends on transfers between IPUs, per micro-batch.
+
+        A stage hands its results to the next. It also sends its state to every other stage that
+        reads it, and receives the new state if another stage computes that.
+        """
+        cycles: list[float] = [*(self.handover_cycles[cut - 1] for cut in cuts), 0]
+        if not self._steps.state:
+            return cycles
+        target, phase = self._model.target, self._model.constants.phase
+        readers = self._state_readers([stage.steps for stage in stages])
+        source = {
+            buffer: index
+            for index, stage in enumerate(stages)
+            for buffer in (*stage.state, *(b for step in stage.steps for b in step.writes))
+        }
+        for index, stage in enumerate(stages):
+            for buffer in stage.state:
+                transfers = len(readers[buffer][1:])
+                if source.get(self._steps.state[buffer], index) != index:
+                    transfers += 1
+                seconds = buffer.size / target.link_bytes_per_second
+                cycles[index] += transfers * (seconds * target.hertz + 2 * phase)
+        return cycles
+
+    def _state_readers(self, groups: Sequence[Sequence[Step]]) -> dict[Buffer, list[int]]:
+        """The stages that read each buffer of state, in order. It lives on the first."""
+        if not self._steps.state:
+            return {}
+        reads = [{buffer for step in group for buffer in step.reads} for group in groups]
+        return {
+            buffer: [index for index, read in enumerate(reads) if buffer in read]
+            for buffer in self._steps.state
+        }
 
     def choose(self, num_ipus: int | str, pipelined: bool) -> tuple[list[int], list[Stage]]:
         """For "auto", the fewest IPUs that fit."""
@@ -114,7 +155,7 @@ class Sharding:
             for buffer in (b for step in (first, *rest) for b in step.reads):
                 if buffer.is_weight:
                     held[buffer] = buffer.size + (load.extra_bytes(buffer) if load else 0)
-                elif (
+                elif buffer in self._steps.state or (
                     load and not load.recompute and rest and buffer in (*first.reads, *first.writes)
                 ):
                     held[buffer] = buffer.size

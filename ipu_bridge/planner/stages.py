@@ -78,13 +78,16 @@ class Stage:
         outputs: Collection[Buffer],
         load: TrainingLoad | None = None,
         stashes: int = 1,
+        state: Sequence[Buffer] = (),
     ) -> None:
-        """`stashes` is how many micro-batches wait here for their backward pass."""
+        """`stashes` micro-batches wait here for their backward pass, and `state` lives here."""
+        self.state = state
+        self.state_bytes = sum(buffer.size for buffer in state)
         self.steps, self._recomputes = steps, bool(load and load.recompute)
         self.weights = list(dict.fromkeys(b for step in steps for b in step.reads if b.is_weight))
         self.weight_bytes = sum(buffer.size for buffer in self.weights)
         self.optimizer_bytes = sum(map(load.extra_bytes, self.weights)) if load else 0
-        self.lifetimes = lifetimes(steps, outputs)
+        self.lifetimes = lifetimes(steps, outputs, set(state))
         self.live = live_bytes(self.lifetimes, len(steps))
         self.stash_bytes = 0.0
         if load is None:
@@ -128,7 +131,8 @@ class Stage:
         tiles, imbalance = model.target.tiles, 1 + model.constants.imbalance
         costs = [model.of_all(step.kernels) for step in self.steps]
         code = tiles * sum(dict(item for s in self.steps for item in code_bytes(s, model)).values())
-        always = self.weight_bytes + self.optimizer_bytes + self.stash_bytes + code
+        always = self.weight_bytes + self.state_bytes + self.optimizer_bytes + self.stash_bytes
+        always += code
         on_tile, in_use = np.reshape([cost[3:] for cost in costs], (-1, 2)).T
         relaid = np.array([relaid_bytes(step) for step in self.steps]) * model.constants.relayout
         # Temporaries use the gaps that the arena has while their step runs.
@@ -143,12 +147,14 @@ class Stage:
             k for step in self.steps for k in distinct(step.kernels) if isinstance(k, Product)
         )
         interleaved = [model.of(kernel).temporary_bytes * _INTERLEAVED_SHARE for kernel in products]
+        copies = [Map("Copy", buffer.size // 4, 2 * buffer.size) for buffer in self.state]
+        cycles = sum(cost.cycles * count for cost, count in zip(costs, repeats, strict=True))
         return Estimate(
             costs,
             always * imbalance / tiles + moving,
             code,
             peak - self.arena_bytes,
             always + peak,
-            sum(cost.cycles * count for cost, count in zip(costs, repeats, strict=True)),
+            cycles + model.of_all(copies).cycles,
             model.target.code_region_bytes + max(interleaved) if interleaved else 0,
         )

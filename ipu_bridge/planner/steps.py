@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -36,11 +36,20 @@ class Step:
 
 
 class Steps:
-    def __init__(self, graph: ir.Graph, backward: Backward | None = None) -> None:
+    """The steps of one micro-batch, and the buffers that enter, leave and stay."""
+
+    def __init__(
+        self,
+        graph: ir.Graph,
+        backward: Backward | None = None,
+        state: Mapping[ir.Value, ir.Value] | None = None,
+    ) -> None:
         self._buffers: dict[ir.Value, Buffer] = {}
         self.inputs = [self._buffer(value) for value in graph.inputs]
         self.forward = [self._step(node, node, forward_kernels(node)) for node in graph]
         self.outputs = [self._buffer(value) for value in graph.outputs]
+        # Each buffer of state, with the buffer that is copied into it after a micro-batch.
+        self.state = {self._buffer(old): self._buffer(new) for old, new in (state or {}).items()}
         self.backward: list[Step] = []
         if backward is not None:
             self._add_backward(backward)

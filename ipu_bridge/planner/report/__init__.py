@@ -1,121 +1,24 @@
-"""What the planner estimates, as data."""
+"""What the planner estimates: its data, as text, and as a web page."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
-
 from ipu_bridge.base.files import StrPath, written_atomically
 from ipu_bridge.planner.report import page, text
+from ipu_bridge.planner.report.data import IpuEstimate, LayerEstimate, ReportData, TensorEstimate
+
+__all__ = ["IpuEstimate", "LayerEstimate", "Report", "TensorEstimate"]
 
 
-class LayerEstimate(NamedTuple):
-    name: str
-    op_type: str
-    phase: str  # "forward" or "backward"
-    ipu: int
-    compute_cycles: int
-    exchange_cycles: int
-    sync_cycles: int
-    weight_bytes: int
-    tile_bytes: int  # of the fullest tile, while the layer runs
+class Report(ReportData):
+    """Estimates of a model's memory and time, which print as a summary.
 
-    @property
-    def cycles(self) -> int:
-        return self.compute_cycles + self.exchange_cycles + self.sync_cycles
-
-
-class IpuEstimate(NamedTuple):
-    cycles: int
-    weight_bytes: int
-    optimizer_bytes: int  # gradient accumulators and optimizer state
-    stash_bytes: int  # checkpoints, and activations of other micro-batches in the pipeline
-    code_bytes: int
-    activation_bytes: int
-    temporary_bytes: int  # exchange buffers and partial sums, beyond what fits in the arena's gaps
-    memory_bytes: int
-    peak_tile_bytes: int
-    tile_bytes_with_gaps: int  # as Poplar reports it: products start above the code region
-
-
-class TensorEstimate(NamedTuple):
-    name: str
-    kind: str
-    size: int
-    ipu: int
-
-
-_ROWS: dict[str, Any] = {
-    "ipus": IpuEstimate,
-    "layers": LayerEstimate,
-    "largest_tensors": TensorEstimate,
-}
-_TOTALS = ("fits", "num_ipus", "memory_bytes", "peak_tile_bytes", "latency_s", "throughput")
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    """Every figure is an estimate for one replica; `errors` says how good such estimates were."""
-
-    target: str
-    tile_bytes: int  # the limit
-    replicas: int
-    pipelined: bool
-    is_training: bool
-    samples_per_step: int
-    cycles: int  # of one micro-batch, through all stages
-    device_s: float  # of one step
-    host_s: float
-    ipus: tuple[IpuEstimate, ...]
-    layers: tuple[LayerEstimate, ...]
-    largest_tensors: tuple[TensorEstimate, ...]
-    errors: Mapping[str, float]
-
-    @property
-    def fits(self) -> bool:
-        return self.peak_tile_bytes <= self.tile_bytes
-
-    @property
-    def num_ipus(self) -> int:
-        return len(self.ipus)
-
-    @property
-    def memory_bytes(self) -> int:
-        return sum(ipu.memory_bytes for ipu in self.ipus)
-
-    @property
-    def peak_tile_bytes(self) -> int:
-        return max(ipu.peak_tile_bytes for ipu in self.ipus)
-
-    @property
-    def latency_s(self) -> float:
-        """Of one step, transfers included."""
-        return self.device_s + self.host_s
-
-    @property
-    def throughput(self) -> float:
-        """Samples per second over all replicas. A sample is a row of the first input."""
-        return self.samples_per_step / self.latency_s
+    Every figure is for one replica, unless it says otherwise. `errors` says how far such
+    estimates were from published measurements.
+    """
 
     def to_html(self, path: StrPath) -> None:
         with written_atomically(path) as file:
             file.write(page.render(self).encode())
-
-    def to_json(self) -> dict[str, Any]:
-        found = {name: getattr(self, name) for name in (*_TOTALS, *(f.name for f in fields(self)))}
-        rows = {name: [row._asdict() for row in found[name]] for name in _ROWS}
-        for row, layer in zip(rows["layers"], self.layers, strict=True):
-            row["cycles"] = layer.cycles
-        return {"estimate": True, **found, **rows}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Report:
-        rows: dict[str, Any] = {
-            name: tuple(kind(*(row[key] for key in kind._fields)) for row in data[name])
-            for name, kind in _ROWS.items()
-        }
-        return cls(**{f.name: data[f.name] for f in fields(cls)} | rows)
 
     def __repr__(self) -> str:
         return text.summary(self)

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ipu_bridge.planner.report import text
-
-if TYPE_CHECKING:
-    from ipu_bridge.planner.report import Report
+from ipu_bridge.planner.report.data import ReportData
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     import jinja2  # only this page needs it
 
     loader = jinja2.FileSystemLoader(Path(__file__).parent)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from ipu_bridge.planner.report import IpuEstimate, Report
+from ipu_bridge.planner.report.data import IpuEstimate, ReportData
 
 MEMORY_PARTS = {
     "Weights": "weight_bytes",
+    "State": "state_bytes",
     "Optimizer": "optimizer_bytes",
     "Stashes": "stash_bytes",
     "Code": "code_bytes",
@@ -26,27 +25,30 @@ def in_bytes(size: float) -> str:
     return f"{size / 10**power:.3g} {unit}".replace("1e+03", "1000")
 
 
-def verdict(report: Report) -> str:
+def verdict(report: ReportData) -> str:
     ipus = f"{report.num_ipus} {report.target} IPU{'s' * (report.num_ipus > 1)}"
     ipus += f" in each of {report.replicas} replicas" * (report.replicas > 1)
     return f"Estimated {'to fit' if report.fits else 'not to fit'} on {ipus}"
 
 
-def figures(report: Report) -> dict[str, str]:
+def figures(report: ReportData) -> dict[str, str]:
     share = report.peak_tile_bytes / report.tile_bytes
+    transfer = f"{report.host_s * 1e3:,.3f} ms"
+    if report.transfer_bytes is not None:
+        transfer += f" ({in_bytes(report.transfer_bytes)})"
     return {
         "Memory": in_bytes(report.memory_bytes),
         "Fullest tile": f"{in_bytes(report.peak_tile_bytes)} ({share:.0%})",
         "Cycles per micro-batch": f"{report.cycles:,}",
         f"Step of {report.samples_per_step:,}": f"{report.latency_s * 1e3:,.3f} ms",
-        "Host transfer in it": f"{report.host_s * 1e3:,.3f} ms",
+        "Host transfer in it": transfer,
         "Samples per second": format(
             report.throughput, ",.0f" if report.throughput > 99 else ".3g"
         ),
     }
 
 
-def accuracy(report: Report) -> str:
+def accuracy(report: ReportData) -> str:
     e = report.errors
     whole = (
         f"training throughput {e['training_median']:.0%}"
@@ -60,12 +62,12 @@ def accuracy(report: Report) -> str:
     )
 
 
-def advice(report: Report) -> list[str]:
+def advice(report: ReportData) -> list[str]:
     """What would help, judged from what fills the fullest IPU."""
     ipu = max(report.ipus, key=lambda ipu: ipu.peak_tile_bytes)
     ways = [
         (ipu.weight_bytes + ipu.optimizer_bytes + ipu.code_bytes, "more IPUs (num_ipus)"),
-        (ipu.activation_bytes + ipu.stash_bytes, "a smaller batch"),
+        (ipu.activation_bytes + ipu.stash_bytes + ipu.state_bytes, "a smaller batch"),
         (ipu.temporary_bytes, "a lower available_memory_proportion"),
         (ipu.memory_bytes / 3, 'precision="fp16", if it is not in use'),
         (ipu.activation_bytes * report.is_training, "recompute=True, if it is not in use"),
@@ -73,7 +75,7 @@ def advice(report: Report) -> list[str]:
     return [way for size, way in sorted(ways, reverse=True) if size > ipu.memory_bytes / 10]
 
 
-def warning(report: Report) -> str:
+def warning(report: ReportData) -> str:
     tensors = ", ".join(
         f"{t.name!r} ({t.kind}, {in_bytes(t.size)})" for t in report.largest_tensors
     )
@@ -84,7 +86,7 @@ def warning(report: Report) -> str:
     )
 
 
-def memory_parts(report: Report) -> dict[str, str]:
+def memory_parts(report: ReportData) -> dict[str, str]:
     return {
         title: key
         for title, key in MEMORY_PARTS.items()
@@ -92,7 +94,7 @@ def memory_parts(report: Report) -> dict[str, str]:
     }
 
 
-def summary(report: Report) -> str:
+def summary(report: ReportData) -> str:
     parts = memory_parts(report)
 
     def ipu_row(index: int, ipu: IpuEstimate) -> list[str]:
