@@ -1,4 +1,4 @@
-"""The errors that a user can cause. All derive from `Error`."""
+"""The errors that reach a user. All derive from `Error`."""
 
 from __future__ import annotations
 
@@ -42,6 +42,16 @@ class RemoteError(Error, RuntimeError):
     status: int | None = None  # the HTTP status, if there was one
 
 
+class InternalError(Error):
+    """A bug in ipu_bridge, and not a fault of the model. Its traceback belongs in a bug report."""
+
+    def __init__(self, what: str, cause: BaseException | None = None) -> None:
+        super().__init__(what if cause is None else f"{what} ({type(cause).__name__}: {cause})")
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. This is a bug in ipu_bridge; please report it with the traceback."
+
+
 @dataclass(frozen=True)
 class Problem:
     """Why one node cannot be compiled."""
@@ -71,7 +81,9 @@ class CompileError(Error):
         for problem in self.problems[:_MOST_PROBLEMS_SHOWN]:
             by_way_out.setdefault(problem.way_out, []).append(replace(problem, way_out=""))
         for way_out, problems in by_way_out.items():
-            lines += [f"  {problem}" for problem in problems] + [f"    {way_out}"] * bool(way_out)
+            lines += [f"  {problem}" for problem in problems]
+            if way_out:
+                lines.append(f"    {way_out}")
         if (hidden := len(self.problems) - _MOST_PROBLEMS_SHOWN) > 0:
             lines.append(f"  and {hidden} more, listed in this error's `problems`")
         return "\n".join(lines)

@@ -1,20 +1,24 @@
-"""The passes, in order."""
+"""The passes that lower a source model to the dialect, by name and in order."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnx_ir as ir
 
-from ipu_bridge.base.collector import collection_paused
 from ipu_bridge.base.dtypes import Array, Dims
 from ipu_bridge.base.options import Options
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.operators import GRAPHCORE, IR_VERSION, OPSET
 from ipu_bridge.dialect.verify import verify
+from ipu_bridge.errors import CompileError, Error, InternalError
+from ipu_bridge.lowering.dump import Dump
+from ipu_bridge.lowering.invariants import check_invariants
 from ipu_bridge.lowering.passes import fusion
 from ipu_bridge.lowering.passes.cleanup import merge_duplicates, remove_dead_nodes
 from ipu_bridge.lowering.passes.half import to_half
@@ -22,17 +26,17 @@ from ipu_bridge.lowering.passes.legalize import legalize
 from ipu_bridge.lowering.passes.naming import finalize_names, locate_layers
 from ipu_bridge.lowering.passes.narrow import narrow
 from ipu_bridge.lowering.passes.repeats import shrink_repeated_constants
-from ipu_bridge.lowering.passes.split_weights import serialize_large_weights
+from ipu_bridge.lowering.passes.split_weights import split_large_weights
 from ipu_bridge.lowering.specialize import Port, specialize
 from ipu_bridge.lowering.training import Training, differentiable_forms
 
-Pass = Callable[[ir.Graph], None]
 _progress = logging.getLogger("ipu_bridge.progress")
+_SPECIALIZE = "specialize"
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """The graph's inputs and outputs are, in order, the ports that are not empty."""
+    """A dialect model. Its graph's inputs and outputs are, in order, the non-empty ports."""
 
     model: ir.Model
     inputs: list[Port]
@@ -40,7 +44,48 @@ class Lowered:
     layers: tuple[Layer, ...]
 
 
-@collection_paused()
+@dataclass(frozen=True)
+class Pass:
+    """An edit of a dialect graph, in place. Errors, the log and a dump show its name."""
+
+    name: str
+    run: Callable[[ir.Graph], None]
+    enabled: bool = True
+
+
+def _passes(
+    options: Options, training: bool, largest_weight: int | None, output_names: list[str]
+) -> list[Pass]:
+    """Every pass that follows `specialize`, in order."""
+    halve = functools.partial(to_half, keep=options.keep_fp32)
+    split = functools.partial(split_large_weights, limit=largest_weight or 0)
+    return [
+        # Fusion counts the uses of values, so dead and duplicate nodes go first.
+        Pass("remove_dead_nodes", remove_dead_nodes),
+        Pass("merge_duplicates", merge_duplicates),
+        # Fusion precedes any rounding, so statistics are folded into weights in full precision.
+        Pass("fuse_activations", fusion.fuse_activations),
+        Pass("fuse_layer_norm", fusion.fuse_layer_norm),
+        Pass("fuse_linear", fusion.fuse_linear),
+        Pass("fold_into_weights", fusion.fold_into_weights),
+        Pass("drop_no_ops", fusion.drop_no_ops),
+        # Tied weights become one tensor now, because a conversion would make two copies.
+        Pass("merge_duplicates", merge_duplicates),
+        Pass("narrow", narrow),
+        Pass("to_half", halve, enabled=options.precision == "fp16"),
+        # The dtype that each operator meets is known only after those two conversions.
+        Pass("legalize", legalize),
+        # This hides constants behind an Expand, so it follows the passes that fold them.
+        Pass("shrink_repeated_constants", shrink_repeated_constants),
+        Pass("split_large_weights", split, enabled=bool(largest_weight)),
+        Pass("differentiable_forms", differentiable_forms, enabled=training),
+        # The rewrites above leave dead nodes and repeated casts behind.
+        Pass("remove_dead_nodes", remove_dead_nodes),
+        Pass("merge_duplicates", merge_duplicates),
+        Pass("finalize_names", functools.partial(finalize_names, outputs=output_names)),
+    ]
+
+
 def lower(
     source: ir.Model,
     shapes: Mapping[str, Dims],
@@ -48,51 +93,59 @@ def lower(
     options: Options,
     training: Training | None = None,
     largest_weight: int | None = None,
+    dump: Path | None = None,
 ) -> Lowered:
-    """`shapes` and `constants` together cover the source's inputs. The source is not changed.
+    """Lower `source`, which is not changed. `shapes` and `constants` together cover its inputs.
 
-    A matrix or table of more than `largest_weight` bytes is split into pieces.
+    A matrix or table of more than `largest_weight` bytes is split into pieces. With `dump`, the
+    graph is written to that folder after each pass, and checked.
     """
+    output_names: list[str] = []  # known once the graph is specialized
+    passes = _passes(options, training is not None, largest_weight, output_names)
+    files = None if dump is None else Dump(dump, [_SPECIALIZE, *(p.name for p in passes)])
+
+    def record(name: str) -> None:
+        if files is not None:
+            path = files.write(graph, name)
+            check_invariants(graph, f"The pass {name} broke the graph, which is in {path}")
+
     # Fix shapes, fold constants, resolve control flow, and apply the operator rules.
     _progress.debug("fixing shapes and folding constants")
-    graph, inputs, outputs, layers = specialize(source, shapes, constants, options, training)
-    half = (
-        [functools.partial(to_half, keep=options.keep_fp32)] if options.precision == "fp16" else []
-    )
-    passes: list[Pass] = [
-        # Fusion counts uses, so the graph must be tidy.
-        remove_dead_nodes,
-        merge_duplicates,
-        # Before any rounding, so that statistics are folded into weights in full precision.
-        fusion.fuse_activations,
-        fusion.fuse_layer_norm,
-        fusion.fuse_linear,
-        fusion.fold_into_weights,
-        fusion.drop_no_ops,
-        # Tied weights become one tensor, before a conversion could copy them apart.
-        merge_duplicates,
-        narrow,
-        *half,
-        # Last of the rewrites: only now is it known which dtype each operator meets.
-        legalize,
-        # After everything that reads or folds constants.
-        shrink_repeated_constants,
-        *(
-            [functools.partial(serialize_large_weights, limit=largest_weight)]
-            if largest_weight
-            else []
-        ),
-        *([differentiable_forms] if training else []),
-        remove_dead_nodes,
-        merge_duplicates,
-        functools.partial(finalize_names, outputs=[p.name for p in outputs if 0 not in p.shape]),
-        verify,
-    ]
-    for step, run in enumerate(passes, 1):
-        _progress.debug("pass %d of %d", step, len(passes))
-        run(graph)
+    with _reporting_bugs(_SPECIALIZE):
+        graph, inputs, outputs, layers = specialize(source, shapes, constants, options, training)
+        record(_SPECIALIZE)
+    output_names += [port.name for port in outputs if 0 not in port.shape]
+
+    enabled = [step for step in passes if step.enabled]
+    for number, step in enumerate(enabled, 1):
+        _progress.debug("pass %d of %d: %s", number, len(enabled), step.name)
+        with _reporting_bugs(step.name):
+            step.run(graph)
+            record(step.name)
+    with _reporting_bugs("verify"):
+        _verify(graph)
+
     graph.opset_imports[""] = OPSET
     if any(node.domain == GRAPHCORE for node in graph):
         graph.opset_imports[GRAPHCORE] = 1
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name="ipu_bridge")
     return Lowered(model, inputs, outputs, locate_layers(graph, layers))
+
+
+def _verify(graph: ir.Graph) -> None:
+    """A dtype that PopART lacks is the model's fault, but an inconsistent graph is ours."""
+    try:
+        verify(graph)
+    except CompileError:
+        check_invariants(graph, "A pass broke the graph; compile with --dump DIR to see which")
+        raise
+
+
+@contextlib.contextmanager
+def _reporting_bugs(pass_name: str) -> Iterator[None]:
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        raise InternalError(f"The pass {pass_name} failed", error) from error

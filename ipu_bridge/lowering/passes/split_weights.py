@@ -14,7 +14,7 @@ from ipu_bridge.dialect.values import attributes, constant, dims, operands, rank
 _PIECES_PER_LIMIT = 3  # smaller pieces pack better, and leave room for their temporaries
 
 
-def serialize_large_weights(graph: ir.Graph, limit: int) -> None:
+def split_large_weights(graph: ir.Graph, limit: int) -> None:
     """The pieces are columns or rows of the result, so no sum changes its order."""
     rewrite(graph, functools.partial(_in_pieces, limit))
 
