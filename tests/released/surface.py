@@ -140,9 +140,8 @@ def flag_facts(folder):
     facts = {}
     for command, parser in command_parsers().items():
         positionals = [action for action in parser._actions if not action.option_strings]
-        required = [
-            a.option_strings[-1] for a in parser._actions if a.option_strings and a.required
-        ]
+        flags = [action for action in parser._actions if action.option_strings]
+        required = [action.option_strings[-1] for action in flags if action.required]
         facts[f"{command} requires"] = ", ".join(required)
         for action in parser._actions:
             count = "one" if action.nargs is None else action.nargs
