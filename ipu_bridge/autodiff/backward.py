@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ipu_bridge.autodiff import rules  # noqa: F401 (it fills RULES)
-from ipu_bridge.autodiff.registry import PIECEWISE_CONSTANT, RULES, Forward, sum_to
+from ipu_bridge.autodiff.registry import RULES, Forward, sum_to
 from ipu_bridge.base.dtypes import F16, F32
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.operators import ELEMENTWISE
+from ipu_bridge.dialect.operators import ELEMENTWISE, OPERATORS, Gradient
 from ipu_bridge.dialect.rewrite import problem
 from ipu_bridge.dialect.values import attributes, dims, dtype, operands, origins
 from ipu_bridge.errors import CompileError, Refusal
@@ -30,6 +30,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Backward:
+    """The backward pass of a graph: its nodes, in parts that run in order, and its results."""
+
     parts: list[Part]
     gradients: dict[ir.Value, ir.Value]  # a value that no gradient reaches has no entry
 
@@ -44,7 +46,7 @@ def differentiate(
     """The gradients of `wanted`, given those of the outputs. The new nodes are not in `graph`."""
     active = set(wanted)
     for node in graph:
-        if node.op_type not in PIECEWISE_CONSTANT and not active.isdisjoint(node.inputs):
+        if OPERATORS[node.op_type].gradient is Gradient.RULE and not active.isdisjoint(node.inputs):
             active.update(value for value in node.outputs if dtype(value).kind == "f")
     found = {value: seed for value, seed in seeds.items() if value in active}
     parts = []
@@ -70,7 +72,7 @@ def _parts(node: ir.Node, found: dict[ir.Value, ir.Value], active: set[ir.Value]
     g, sums = _builder(node), _builder(node)
 
     def widened(values: Iterable[ir.Value | None]) -> list[ir.Value]:
-        """Inside a kernel the device works in float32."""
+        """The values in float32 for a fused rule, because a kernel computes in float32."""
         return [g.cast(v, F32) if fused and v and dtype(v) == F16 else v for v in values]  # type: ignore[misc]
 
     forward = Forward(*map(widened, (node.inputs, node.outputs, map(found.get, node.outputs))))
@@ -91,6 +93,7 @@ def _parts(node: ir.Node, found: dict[ir.Value, ir.Value], active: set[ir.Value]
 
 
 def _pruned(parts: list[Part], needed: set[ir.Value]) -> list[Part]:
+    """The parts without the nodes that no value in `needed` depends on."""
     kept = []
     for part in reversed(parts):
         nodes = []

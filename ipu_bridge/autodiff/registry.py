@@ -22,6 +22,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Gradients])
 
 @dataclass(frozen=True)
 class Forward:
+    """A forward node's operands and results, and the gradients that arrive at its results."""
+
     inputs: Sequence[Any]  # values, or None where omitted
     outputs: Sequence[ir.Value]
     gradients: Sequence[Any]  # of the outputs; None where the loss does not depend on one
@@ -45,11 +47,10 @@ class Rule(NamedTuple):
 
 
 RULES: dict[str, Rule] = {}
-PIECEWISE_CONSTANT = frozenset({"Ceil", "Floor", "NearbyInt", "Sign"})
 
 
 def gradient(*op_types: str, fused: bool = True) -> Callable[[_Function], _Function]:
-    """A fused rule stands for one kernel of the device: it is costed, and rounded, as a whole."""
+    """Register a rule. A fused one is a single kernel, so it is costed and rounded as a whole."""
 
     def register(function: _Function) -> _Function:
         RULES.update(dict.fromkeys(op_types, Rule(function, fused)))

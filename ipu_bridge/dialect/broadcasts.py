@@ -1,4 +1,4 @@
-"""Constants that repeat along some axes are NumPy views with a stride of 0. These keep them so."""
+"""Work on constants that repeat (NumPy views with a stride of 0) without copying."""
 
 from __future__ import annotations
 
@@ -16,6 +16,6 @@ def unrepeated(data: Array) -> Array:
 
 
 def converted(data: Array, element: DType) -> Array:
-    """By the extension's rules: half precision saturates, and narrowing is checked."""
+    """`data` in another dtype. Half precision saturates, and narrowing is checked."""
     result = _native.IArray(unrepeated(data)).astype(element).numpy()
     return result if result.shape == data.shape else np.broadcast_to(result, data.shape)

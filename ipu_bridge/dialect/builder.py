@@ -15,8 +15,8 @@ from ipu_bridge.base.dtypes import F32, I8, I32, I64, U8, Array, Dims, DType
 from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.evaluate import evaluate
 from ipu_bridge.dialect.marks import Origin
-from ipu_bridge.dialect.operators import DATA, OPERATORS, STATIC_FLOATS, STATIC_INTS
-from ipu_bridge.dialect.shapes import broadcast, infer
+from ipu_bridge.dialect.operators import DATA, OPERATORS, STATIC_FLOATS, STATIC_INTS, infer
+from ipu_bridge.dialect.shapes import broadcast
 from ipu_bridge.dialect.values import (
     constant,
     dims,
@@ -30,8 +30,8 @@ from ipu_bridge.dialect.values import (
 )
 from ipu_bridge.errors import Refusal
 
-MAX_FOLDED_BYTES = 2**30  # by which one folded constant may outgrow its operands
-MAX_FOLDED_TOTAL_BYTES = 4 * 2**30  # and all of a graph's together
+MAX_FOLDED_BYTES = 2**30  # how much larger than its operands a folded constant may be
+MAX_FOLDED_TOTAL_BYTES = 4 * 2**30  # the same limit for all of a graph's constants together
 _SHARED_BYTES = 256  # equal constants up to this size are one value
 
 # A number or list takes the dtype that its place calls for; an array keeps its own.
@@ -47,9 +47,11 @@ class _Constants:
 
 
 class Builder:
-    """Adds nodes to a graph: at its end, unless it was moved.
+    """Adds nodes to a graph, and folds those whose operands are all constants.
 
-    Any dtype is taken here, int64 and float64 included; later passes fit them to the device.
+    It owns the place where new nodes go (the end, unless `move_before` was called) and the origins
+    that they get. Any dtype is taken here, int64 and float64 included; later passes fit them to
+    the device.
     """
 
     def __init__(self, graph: ir.Graph, origins: Sequence[Origin] = ()) -> None:
@@ -111,13 +113,10 @@ class Builder:
         if all(0 in shape for _, shape in results):
             return [self.const(np.empty(shape, element)) for element, shape in results]
         data = [constant(value) for value in inputs]
-        # An Expand that only adds an axis keeps 8-bit weights from being folded into floats.
-        is_barrier = op_type == "Expand" and inputs[0] and results[0][1] == (1, *dims(inputs[0]))
-        is_barrier = is_barrier and results[0][0] in (I8, U8)
         if (
-            is_barrier
-            or op_type == "Dropout"
-            or any(v and d is None for v, d in zip(inputs, data, strict=True))
+            any(v and d is None for v, d in zip(inputs, data, strict=True))
+            or not OPERATORS[op_type].pure
+            or _keeps_weights_quantised(op_type, inputs[0], results[0])
         ):
             return self.emit(op_type, inputs, attrs, results)
         # Repeating one operand in a Concat is growth too, so only distinct ones count.
@@ -258,7 +257,8 @@ class Builder:
                 bounds[axis] = (low, high + 1)
             if len(taken) > 1:
                 strides[axis] = abs(taken.step)
-                flipped += [axis] * (taken.step < 0)
+                if taken.step < 0:
+                    flipped.append(axis)
         if bounds:
             starts, ends = zip(*bounds.values(), strict=True)
             x = self.op("Slice", x, starts, ends, list(bounds))
@@ -278,6 +278,12 @@ class Builder:
         return self.op(op_type, x, axes=wrapped, keepdims=int(keepdims)) if wrapped else x
 
 
+def _keeps_weights_quantised(op_type: str, x: ir.Value | None, result: tuple[DType, Dims]) -> bool:
+    """An Expand that only adds an axis stops 8-bit weights from being folded into floats."""
+    element, shape = result
+    return op_type == "Expand" and x is not None and element in (I8, U8) and shape == (1, *dims(x))
+
+
 def wrap_axis(axis: int, of_rank: int) -> int:
     if not -of_rank <= axis < of_rank:
         raise Refusal(f"axis {axis} is outside a tensor of rank {of_rank}")
@@ -294,7 +300,7 @@ def _shared_dtype(peers: Sequence[Operand]) -> DType:
 
 
 def _attribute(name: str, value: Any, declared: Any) -> ir.Attr:
-    """The table decides the type: PopART reads an int given for a float as 0."""
+    """The record decides the type, because PopART reads an int given for a float as 0."""
     kind = type(declared[0]) if isinstance(declared, tuple) else declared
     if kind is list:
         return ir.AttrInt64s(name, [int(item) for item in value])

@@ -4,6 +4,8 @@ from collections import Counter
 
 
 class UniqueNames:
+    """Hands out each name once. A name that is asked for again gets a numbered suffix."""
+
     def __init__(self) -> None:
         self._taken: set[str] = set()
         self._repeats: Counter[str] = Counter()

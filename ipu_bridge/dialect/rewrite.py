@@ -10,7 +10,7 @@ from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.values import origins, source_names
 from ipu_bridge.errors import CompileError, Problem, Refusal
 
-# Given a builder placed before a node: what replaces the node's results, or None to keep it.
+# Takes a builder placed before a node. Gives the node's new results, or None to keep the node.
 Rewriter = Callable[[Builder, ir.Node], ir.Value | Sequence[ir.Value] | None]
 
 
@@ -32,7 +32,7 @@ def rewrite(graph: ir.Graph, rewriter: Rewriter) -> None:
 
 
 def problem(node: ir.Node, cause: str, way_out: str = "") -> Problem:
-    """Blame the source node, which is the one that the user knows."""
+    """A problem that names the source node, since the user does not know the lowered one."""
     return Problem(*origins(node)[0], cause, way_out)
 
 
@@ -43,7 +43,7 @@ def replace_value(old: ir.Value, new: ir.Value) -> None:
 
 
 def replace_node(node: ir.Node, results: Sequence[ir.Value]) -> None:
-    """Also removes the nodes that fed only this one, so that counts of uses stay true."""
+    """Replace a node's results, and remove it and the nodes that fed only it."""
     for old, new in zip(node.outputs, results, strict=False):
         replace_value(old, new)
     remove_if_dead(node)

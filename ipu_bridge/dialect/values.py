@@ -38,7 +38,7 @@ def retype(value: ir.Value, element: DType) -> None:
 
 
 def new_constant(data: Array, name: str | None = None) -> ir.Value:
-    """Constants belong to no graph until lowering ends, so an unused one simply vanishes."""
+    """A constant that joins a graph only when lowering ends, so an unused one needs no removal."""
     value = new_value(data.dtype, data.shape, name)
     value.const_value = ir.Tensor(data)
     return value
@@ -50,7 +50,7 @@ def stored(value: ir.Value) -> Array | None:
 
 
 def constant(value: ir.Value | None) -> Array | None:
-    """The contents of a value that can never change, which a trainable weight can."""
+    """The contents of a constant. A trainable weight is not one, since it changes."""
     if value is None or value.const_value is None or is_trainable(value):
         return None
     return value.const_value.numpy()

@@ -8,9 +8,8 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import BOOL, DEVICE_DTYPES, F32, I32, I64
 from ipu_bridge.dialect import operators
-from ipu_bridge.dialect.operators import OPERATORS, POSITION_OUTPUTS, Operator
-from ipu_bridge.dialect.rewrite import is_used, problem
-from ipu_bridge.dialect.shapes import infer
+from ipu_bridge.dialect.operators import OPERATORS, POSITION_OUTPUTS, Operator, infer
+from ipu_bridge.dialect.rewrite import problem
 from ipu_bridge.dialect.values import attributes, constant, dims, dtype, operands
 from ipu_bridge.errors import CompileError, Problem, Refusal
 
@@ -90,13 +89,10 @@ def _operand_faults(node: ir.Node, operator: Operator) -> Iterator[str]:
             yield f"PopART's {node.op_type} takes {names} as operand {index}, not {dtype(value)}"
         if role in (operators.STATIC_INTS, operators.STATIC_FLOATS) and constant(value) is None:
             yield f"operand {index} of {node.op_type} must be a constant"
-        if 0 in dims(value) and (node.op_type, index) not in (("Resize", 1), ("Reshape", 1)):
+        if 0 in dims(value) and index not in operator.may_be_empty:
             yield f"operand {index} of {node.op_type} is empty, which PopART mishandles"
-    if node.op_type == "Pad" and len(data := operands(node)) > 2 and dtype(data[0]) != F32:
-        yield "PopART pads only float32 data with a value"
-    interpolates = node.op_type == "Resize" and attributes(node).get("mode") == "linear"
-    if interpolates and dtype(node.outputs[0]) != F32:
-        yield "PopART interpolates only float32 data"
+    if operator.restrictions is not None:
+        yield from operator.restrictions(node)
 
 
 def _casts_positions(node: ir.Node) -> bool:
@@ -134,5 +130,3 @@ def _result_faults(node: ir.Node) -> Iterator[str]:
             yield f"a result of {node.op_type} is empty, which PopART mishandles"
         if dtype(value) not in DEVICE_DTYPES and POSITION_OUTPUTS.get(node.op_type) != index:
             yield f"it gives {dtype(value)}, which the IPU does not have"
-    if node.op_type == "GroupNormalization" and any(map(is_used, node.outputs[1:])):
-        yield "the statistics of GroupNormalization are for PopART's own gradient"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ipu_bridge.dialect.shapes import infer
+from ipu_bridge.dialect.operators import infer
 from ipu_bridge.dialect.values import attributes, dims, dtype, operands, origins
 from ipu_bridge.errors import InternalError
 

@@ -59,5 +59,5 @@ def fitted_constants() -> Constants:
 
 
 def measured_errors() -> dict[str, float]:
-    """Cross-validated against published measurements; see docs/planning.md."""
+    """The model's cross-validated errors against published measurements; see docs/planning.md."""
     return dict(_fitted()["errors"])

@@ -31,6 +31,8 @@ class Cost(NamedTuple):
 
 
 class CostModel:
+    """Estimates kernels on one machine with one set of constants, and remembers the results."""
+
     def __init__(self, machine: Machine, constants: Constants) -> None:
         self.machine, self.target, self.constants = machine, machine.target, constants
         self._known: dict[tuple[type, Kernel], Cost] = {}
@@ -42,7 +44,7 @@ class CostModel:
         return self._known[key]
 
     def of_all(self, kernels: Iterable[Kernel]) -> Cost:
-        """One after another: cycles add up, and temporaries are reused."""
+        """The cost of kernels that run in turn: their cycles add up, and they share temporaries."""
         costs = [self.of(kernel) for kernel in kernels]
         if len(costs) < 2:
             return costs[0] if costs else Cost()
@@ -90,7 +92,8 @@ class CostModel:
             + s.shared_bytes * c.shared_exchange
             + written_out * by_matrix
         )
-        moved += s.result_bytes * c.result_exchange * product.is_weight_gradient
+        if product.is_weight_gradient:
+            moved += s.result_bytes * c.result_exchange
         exchange = (moved + summed * c.reduction) / EXCHANGE_BYTES_PER_CYCLE
         sync = (2 + s.reduces) * self._phase(s.tiles)
         buffers = s.operand_bytes * c.operand_buffers + s.overlap_bytes * c.overlap_buffers
@@ -117,8 +120,8 @@ class CostModel:
         c, size = self.constants, kernel.elements * kernel.itemsize
         tiles = self._tiles_for(size)
         spread = tiles / kernel.results
-        levels = 0 if spread <= 1 else 1 + (spread > 16)
-        partials = _WORD * (kernel.results / tiles + math.sqrt(tiles) * bool(levels))
+        levels = 2 if spread > 16 else 1 if spread > 1 else 0
+        partials = _WORD * (kernel.results / tiles + (math.sqrt(tiles) if levels else 0))
         return Cost(
             size / tiles * c.stream / VECTOR_BYTES,
             partials * c.reduction / EXCHANGE_BYTES_PER_CYCLE,
@@ -142,7 +145,7 @@ class CostModel:
         )
 
     def _lookup(self, kernel: Lookup) -> Cost:
-        """Tiles share the columns; beyond that, the rows or the indices, whichever is smaller."""
+        """The columns are spread over the tiles. Spare tiles split the rows or the indices."""
         c, words = self.constants, math.ceil(kernel.row_bytes / _WORD)
         by_column = min(self.target.tiles, words)
         spare, row = self.target.tiles // by_column, math.ceil(words / by_column) * _WORD

@@ -8,58 +8,19 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ipu_bridge.dialect.operators import OPERATORS, KernelKind
 from ipu_bridge.dialect.values import attributes, dims, dtype, operands
 
-# Poplar rearranges a tensor only when a kernel reads it, so these cost neither time nor memory.
-VIEWS = frozenset(
-    [
-        "Reshape",
-        "Transpose",
-        "Identity",
-        "Slice",
-        "Split",
-        "Reverse",
-        "Subsample",
-        "Expand",
-        "Tile",
-        "Resize",
-    ]
-)
-_FUNCTIONS = frozenset(
-    [
-        "Acos",
-        "Acosh",
-        "Asin",
-        "Asinh",
-        "Atan",
-        "Atanh",
-        "Cos",
-        "Cosh",
-        "Sin",
-        "Sinh",
-        "Tan",
-        "Tanh",
-        "Erf",
-        "Exp",
-        "Log",
-        "Reciprocal",
-        "Sigmoid",
-        "Softplus",
-        "Softsign",
-        "Sqrt",
-        "Elu",
-        "Selu",
-        "Pow",
-        "Div",
-        "Mod",
-        "Gelu",
-        "GeluErf",
-        "Swish",
-    ]
-)
-_SCANS = frozenset({"ArgMax", "ArgMin", "CumSum", "GlobalAveragePool", "GlobalMaxPool"})
-# Per time step: the products with the state and the input, and the elementwise kernels.
-_CELLS = {"RNN": (1, 2), "LSTM": (1, 7), "GRU": (2, 9)}
+
+class Cell(NamedTuple):
+    """What one time step of a recurrent layer needs."""
+
+    products: int  # with the state and the input
+    maps: int  # elementwise kernels
+    saved: int  # tensors the size of the output that PopLibs saves for the gradient
+
+
+CELLS = {"RNN": Cell(1, 2, 0), "LSTM": Cell(1, 7, 6), "GRU": Cell(2, 9, 4)}
 
 
 class Product(NamedTuple):
@@ -83,7 +44,7 @@ class Map(NamedTuple):
     name: str
     elements: int
     streamed_bytes: int
-    functions: int = 0  # slow ones, per element
+    functions: int = 0  # slow functions, such as exp, per element
 
 
 class Reduction(NamedTuple):
@@ -116,7 +77,7 @@ Kernel = Product | Map | Reduction | Pool | Lookup | Loop
 
 
 def distinct(kernels: Sequence[Kernel]) -> dict[Kernel, None]:
-    """Each once, with those inside loops in place of the loops."""
+    """Each different kernel once. A loop is replaced by the kernels in its body."""
     return dict.fromkeys(
         k for outer in kernels for k in (outer.body if isinstance(outer, Loop) else [outer])
     )
@@ -131,64 +92,90 @@ def nbytes(value: ir.Value) -> int:
 
 
 def forward_kernels(node: ir.Node) -> list[Kernel]:
-    op, inputs, y = node.op_type, operands(node), node.outputs[0]
+    """The kernels that compute a node. A view has none."""
+    kind, inputs, y = OPERATORS[node.op_type].kernel, operands(node), node.outputs[0]
     x, itemsize = inputs[0], dtype(inputs[0]).itemsize
-    if op in VIEWS and attributes(node).get("mode") != "linear":
-        return []
-    if op in ("MatMul", "Gemm", "Conv", "ConvTranspose"):
-        product = _product(node)._replace(has_weights=inputs[1].const_value is not None)
-        return [product, *(_map("Add", y, bias, y) for bias in inputs[2:])]
-    if op in _CELLS:
-        return [Loop(tuple(_time_step(node)), dims(x)[0])]
-    if op.startswith("Reduce") or op in _SCANS:
-        return [Reduction(size(x), size(y), itemsize)]
-    if op in ("MaxPool", "AveragePool"):
-        return [Pool(size(x), size(y), math.prod(attributes(node)["kernel_shape"]), itemsize)]
-    if op == "Resize":
-        return [Pool(size(x), size(y), 4, itemsize)]
-    if op in ("Softmax", "LogSoftmax"):
-        rows = Reduction(size(x), size(x) // dims(x)[-1], itemsize)
-        return [rows, _map("Exp", y, x, functions=1), rows, _map("Mul", y, y)]
-    if op in ("GroupNormalization", "BatchNormalization"):
-        moments = Reduction(2 * size(x), size(node.outputs[1]), itemsize)
-        return [moments, _map("Add", y, x), _map("Mul", y, y), _map("Affine", y, y)]
-    if op == "TopK":
-        passes = math.ceil(math.log2(size(x) // size(y) * dims(y)[attributes(node)["axis"]] + 1))
-        return [Reduction(size(x), size(x), itemsize)] * passes
-    if op == "Gather":
-        return [_lookup(node)]
-    if op in ("ScatterElements", "ScatterReduce"):
-        return [Lookup(size(inputs[1]), size(y), itemsize, is_update=True)]
-    return [_map(op, y, *inputs, functions=int(op in _FUNCTIONS or op == "Dropout"))]
+    match kind:
+        case KernelKind.VIEW:
+            return []
+        case KernelKind.MAP:
+            return [_map(node.op_type, y, *inputs)]
+        case KernelKind.FUNCTION | KernelKind.RANDOM:
+            return [_map(node.op_type, y, *inputs, functions=1)]
+        case KernelKind.MATRIX_PRODUCT | KernelKind.CONVOLUTION | KernelKind.TRANSPOSED_CONVOLUTION:
+            product = _product(node)._replace(has_weights=inputs[1].const_value is not None)
+            return [product, *(_map("Add", y, bias, y) for bias in inputs[2:])]
+        case KernelKind.RECURRENT:
+            return [Loop(tuple(_time_step(node)), dims(x)[0])]
+        case KernelKind.REDUCTION | KernelKind.SCAN:
+            return [Reduction(size(x), size(y), itemsize)]
+        case KernelKind.POOL:
+            return [Pool(size(x), size(y), math.prod(attributes(node)["kernel_shape"]), itemsize)]
+        case KernelKind.RESIZE:
+            interpolates = attributes(node).get("mode") == "linear"
+            return [Pool(size(x), size(y), 4, itemsize)] if interpolates else []
+        case KernelKind.SOFTMAX:
+            rows = Reduction(size(x), size(x) // dims(x)[-1], itemsize)
+            return [rows, _map("Exp", y, x, functions=1), rows, _map("Mul", y, y)]
+        case KernelKind.NORMALIZATION:
+            moments = Reduction(2 * size(x), size(node.outputs[1]), itemsize)
+            return [moments, _map("Add", y, x), _map("Mul", y, y), _map("Affine", y, y)]
+        case KernelKind.SORT:
+            length = size(x) // size(y) * dims(y)[attributes(node)["axis"]]
+            return [Reduction(size(x), size(x), itemsize)] * math.ceil(math.log2(length + 1))
+        case KernelKind.GATHER:
+            return [_lookup(node)]
+        case KernelKind.SCATTER:
+            return [Lookup(size(inputs[1]), size(y), itemsize, is_update=True)]
+    raise NotImplementedError(f"The planner has no cost for {node.op_type}, of kind {kind}.")
 
 
 def backward_kernels(node: ir.Node, wanted: Collection[int]) -> list[Kernel]:
-    """For the gradients of the operands `wanted`."""
-    op, inputs, y = node.op_type, operands(node), node.outputs[0]
+    """The kernels of a fused gradient rule, for the operands whose indices are in `wanted`."""
+    operator, inputs, y = OPERATORS[node.op_type], operands(node), node.outputs[0]
     x, itemsize = inputs[0], dtype(inputs[0]).itemsize
-    if op in ("MatMul", "Gemm", "Conv", "ConvTranspose"):
-        bias = Reduction(size(y), size(inputs[-1]), itemsize)
-        passes: list[Kernel] = [*_product_gradients(_product(node), size(x), size(y)), bias]
-        return [passes[index] for index in wanted]
-    if op in _CELLS:
-        step = _time_step(node)
-        products = [p for k in step if isinstance(k, Product) for p in _product_gradients(k, 0, 0)]
-        return [Loop((*products, *[k for k in step if isinstance(k, Map)] * 2), dims(x)[0])]
-    if op in ("MaxPool", "AveragePool"):
-        window = math.prod(attributes(node)["kernel_shape"])
-        return [Pool(size(x), size(y), window, itemsize, 3 if op == "MaxPool" else 1)]
-    if op == "Gather":
-        return [_lookup(node)._replace(is_update=True)]
-    if op in ("Softmax", "LogSoftmax", "GroupNormalization", "BatchNormalization"):
-        kernels = forward_kernels(node)
-        return [*kernels, *kernels[: 2 * op.endswith("Normalization")]]
-    if op in ("ScatterElements", "ScatterReduce", "CumSum", "TopK"):
-        return forward_kernels(node)[:1]
+    match operator.kernel:
+        case KernelKind.MAP | KernelKind.RANDOM | KernelKind.REDUCTION:
+            return _elementwise_gradients(node, wanted, functions=0)
+        case KernelKind.FUNCTION:
+            return _elementwise_gradients(node, wanted, functions=1)
+        case KernelKind.MATRIX_PRODUCT | KernelKind.CONVOLUTION | KernelKind.TRANSPOSED_CONVOLUTION:
+            bias = Reduction(size(y), size(inputs[-1]), itemsize)
+            passes: list[Kernel] = [*_product_gradients(_product(node), size(x), size(y)), bias]
+            return [passes[index] for index in wanted]
+        case KernelKind.RECURRENT:
+            step = _time_step(node)
+            products = [k for k in step if isinstance(k, Product)]
+            gradients = [p for product in products for p in _product_gradients(product, 0, 0)]
+            maps = [k for k in step if isinstance(k, Map)]
+            return [Loop((*gradients, *maps, *maps), dims(x)[0])]
+        case KernelKind.POOL:
+            window = math.prod(attributes(node)["kernel_shape"])
+            # A pool that selects an element also reads its input and output to find which.
+            return [Pool(size(x), size(y), window, itemsize, operands=3 if operator.exact else 1)]
+        case KernelKind.GATHER:
+            return [_lookup(node)._replace(is_update=True)]
+        case KernelKind.SOFTMAX | KernelKind.SCATTER | KernelKind.SCAN:
+            return forward_kernels(node)
+        case KernelKind.NORMALIZATION:
+            kernels = forward_kernels(node)
+            return [*kernels, *kernels[:2]]  # the scale and the bias need sums of their own
+        case KernelKind.SORT:
+            return forward_kernels(node)[:1]
+    raise NotImplementedError(
+        f"The planner has no cost for the gradient of {node.op_type}, of kind {operator.kernel}."
+    )
+
+
+def _elementwise_gradients(node: ir.Node, wanted: Collection[int], functions: int) -> list[Kernel]:
+    """A map for each operand, and a sum if that operand was broadcast."""
+    y, itemsize = node.outputs[0], dtype(operands(node)[0]).itemsize
     found: list[Kernel] = []
     for value in filter(None, (node.inputs[index] for index in wanted)):
         larger = max(value, y, key=size)
-        found.append(_map(f"{op}Gradient", larger, y, larger, functions=int(op in _FUNCTIONS)))
-        found += [Reduction(size(y), size(value), itemsize)] * (size(value) < size(y))
+        found.append(_map(f"{node.op_type}Gradient", larger, y, larger, functions=functions))
+        if size(value) < size(y):
+            found.append(Reduction(size(y), size(value), itemsize))
     return found
 
 
@@ -204,23 +191,21 @@ def _lookup(node: ir.Node) -> Lookup:
 
 def _product(node: ir.Node) -> Product:
     (x, weight, *_), y, attrs = operands(node), node.outputs[0], attributes(node)
-    itemsize = dtype(x).itemsize
-    if node.op_type in ("MatMul", "Gemm"):
+    kind, itemsize = OPERATORS[node.op_type].kernel, dtype(x).itemsize
+    if kind is KernelKind.MATRIX_PRODUCT:
         depth, columns = dims(x)[-1], dims(y)[-1]
         groups = size(weight) // (depth * columns)
         return Product(groups, size(y) // (groups * columns), depth, columns, itemsize)
-    groups, window, stride = (
-        attrs["group"],
-        *map(math.prod, (attrs["kernel_shape"], attrs["strides"])),
-    )
+    groups = attrs["group"]
+    window, stride = math.prod(attrs["kernel_shape"]), math.prod(attrs["strides"])
     depth, columns = dims(x)[1] // groups * window, dims(y)[1] // groups
-    if node.op_type == "ConvTranspose":  # only one tap in `stride` meets a real element
+    if kind is KernelKind.TRANSPOSED_CONVOLUTION:  # only one tap in `stride` meets a real element
         depth, window, stride = -(-depth // stride), -(-window // stride), 1
     return Product(groups, size(y) // dims(y)[1], depth, columns, itemsize, window, stride)
 
 
 def _product_gradients(forward: Product, x_size: int, y_size: int) -> Sequence[Product]:
-    """Of the left operand, and of the right."""
+    """The products that give the gradients of the left operand and of the right one."""
     groups, rows, depth, columns, itemsize, window, stride = forward[:7]
     taps = max(1, window / stride) if columns > 1 else window
     to_left = Product(
@@ -241,11 +226,9 @@ def _product_gradients(forward: Product, x_size: int, y_size: int) -> Sequence[P
 
 
 def _time_step(node: ir.Node) -> list[Kernel]:
-    (products, maps), x = _CELLS[node.op_type], operands(node)[0]
+    cell, x = CELLS[node.op_type], operands(node)[0]
     (_, batch, features), (_, width, hidden) = dims(x), dims(operands(node)[2])
     itemsize = dtype(x).itemsize
-    product = Product(1, batch, features + hidden, width // products, itemsize)
-    return [
-        *[product] * products,
-        *[Map("Gate", batch * hidden, 3 * batch * hidden * itemsize, 1)] * maps,
-    ]
+    product = Product(1, batch, features + hidden, width // cell.products, itemsize)
+    gate = Map("Gate", batch * hidden, 3 * batch * hidden * itemsize, functions=1)
+    return [*[product] * cell.products, *[gate] * cell.maps]

@@ -9,7 +9,7 @@ MAX_BATCH = 2**16
 
 
 def largest_batch(fits: Callable[[int], bool]) -> int:
-    """0 if not even one sample fits. Memory is taken to grow with the batch."""
+    """The largest batch that fits, or 0 if none does. Memory is assumed to grow with the batch."""
     low, high = 0, 1
     while high <= MAX_BATCH and fits(high):
         low, high = high, high * 4

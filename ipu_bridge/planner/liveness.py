@@ -15,12 +15,12 @@ from ipu_bridge.planner.steps import Buffer, Step
 
 ALIGNMENT = 8
 _STEPS_PER_BUCKET = 16
-_CROWD = 64  # with more tensors alive at once, comparing each with its neighbours is too slow
+_MANY_ALIVE = 64  # with more tensors alive, comparing each with its neighbours is too slow
 
 
 @dataclass(eq=False, slots=True)
 class Lifetime:
-    """Buffers that overwrite each other in place share one."""
+    """The steps during which some memory is in use. Buffers computed in place share a lifetime."""
 
     buffers: list[Buffer]
     size: int
@@ -53,7 +53,7 @@ def lifetimes(
             of[step.writes[0]] = shared = of[spent]
             shared.buffers.append(step.writes[0])
             shared.last = last_read.get(step.writes[0], index)
-        for buffer in step.writes[spent is not None :]:
+        for buffer in step.writes if spent is None else step.writes[1:]:
             begin(buffer, index)
     return found
 
@@ -66,14 +66,14 @@ def live_bytes(spans: Sequence[Lifetime], steps: int) -> Array:
 
 
 def allocate(spans: Sequence[Lifetime]) -> dict[Lifetime, int]:
-    """Offsets in one arena."""
+    """An offset in one arena for each lifetime, so that none that are alive together overlap."""
     births, deaths = np.sort([s.first for s in spans]), np.sort([s.last for s in spans])
     alive = np.arange(len(spans)) + 1 - np.searchsorted(deaths, births)
-    return _as_they_come(spans) if alive.max(initial=0) > _CROWD else _largest_first(spans)
+    return _earliest_first(spans) if alive.max(initial=0) > _MANY_ALIVE else _largest_first(spans)
 
 
-def _as_they_come(spans: Sequence[Lifetime]) -> dict[Lifetime, int]:
-    """Each in the lowest gap that is free at its first step."""
+def _earliest_first(spans: Sequence[Lifetime]) -> dict[Lifetime, int]:
+    """Place them in order of time, each in the lowest gap that is free at its first step."""
     offsets: dict[Lifetime, int] = {}
     gaps = [(0, sum(span.size + ALIGNMENT for span in spans))]
     held: list[tuple[int, int, int]] = []  # last step, start, end
@@ -88,14 +88,14 @@ def _as_they_come(spans: Sequence[Lifetime]) -> dict[Lifetime, int]:
             gaps.insert(at, (start, end))
         size = max(1, -(-span.size // ALIGNMENT)) * ALIGNMENT
         at, (start, end) = next((i, g) for i, g in enumerate(gaps) if g[1] - g[0] >= size)
-        gaps[at : at + 1] = [(start + size, end)] * (start + size < end)
+        gaps[at : at + 1] = [(start + size, end)] if start + size < end else []
         offsets[span] = start
         heapq.heappush(held, (span.last, start, start + size))
     return offsets
 
 
 def _largest_first(spans: Sequence[Lifetime]) -> dict[Lifetime, int]:
-    """Each in the lowest gap that is free for its whole life, which packs more tightly."""
+    """Place the largest first, each in the lowest gap free for its life. This packs tighter."""
     offsets: dict[Lifetime, int] = {}
     buckets: defaultdict[int, list[Lifetime]] = defaultdict(list)  # by time, to find neighbours
     for span in sorted(spans, key=lambda span: -span.size):

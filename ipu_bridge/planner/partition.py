@@ -13,7 +13,7 @@ from ipu_bridge.base.dtypes import Array
 
 @dataclass(frozen=True)
 class Chain:
-    """Each sequence has an entry for each step."""
+    """What each step costs in time and memory. Every sequence has an entry for each step."""
 
     cycles: Sequence[int]
     handover_cycles: Sequence[int]  # of a cut after the step
@@ -29,7 +29,7 @@ class Chain:
         """For each start, the end of the longest stage that fits."""
         count, end, held = len(self.cycles), 0, 0
         users: Counter[Hashable] = Counter()
-        peaks: deque[int] = deque()  # the stage's steps whose transient no later one passes
+        peaks: deque[int] = deque()  # the stage's steps with a larger transient than any later one
         ends = np.arange(count + 1)
         for start in range(count):
             end = max(end, start)
@@ -53,7 +53,7 @@ class Chain:
 
 
 def fewest_stages(reach: Array) -> int | None:
-    """None if some step does not fit even alone."""
+    """The fewest stages that hold the chain, or None if some step does not fit even alone."""
     stages, start = 0, 0
     while start < len(reach) - 1:
         if reach[start] == start:

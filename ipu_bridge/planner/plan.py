@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ipu_bridge.autodiff.backward import Backward
 from ipu_bridge.base.options import Options
+from ipu_bridge.dialect.operators import PRODUCTS
 from ipu_bridge.dialect.values import dims, origins
 from ipu_bridge.planner.constants import Constants, fitted_constants, measured_errors
 from ipu_bridge.planner.costs import CostModel
@@ -22,12 +23,11 @@ from ipu_bridge.planner.stages import Estimate, Stage, TrainingLoad
 from ipu_bridge.planner.steps import Buffer, Steps
 from ipu_bridge.planner.targets import TARGETS
 
-_PRODUCTS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 _LARGEST_SHOWN = 5
 
 
 def largest_weight(options: Options) -> int | None:
-    """Beyond this a weight leaves its IPU no room to use it, and lowering should split it."""
+    """The bytes above which lowering splits a weight, so that an IPU has room to use it."""
     return None if options.num_ipus == 1 else int(0.7 * TARGETS[options.target].memory_bytes)
 
 
@@ -53,7 +53,7 @@ class Plan:
         )
         self._model = CostModel(self._machine, fitted_constants())
         steps = Steps(graph, backward, self._state)
-        if backward is None:  # otherwise the backward pass mirrors the order that there is
+        if backward is None:  # a backward pass mirrors the graph's order, which must then stay
             steps.forward = schedule(steps.forward, steps.outputs)
         sharding = Sharding(steps, self._model, load)
         self._in_flight = load.accumulation if load else options.batches_per_step
@@ -64,7 +64,7 @@ class Plan:
             self.stages = sharding.stages(cuts, may_pipeline)
         else:
             cuts, self.stages = sharding.choose(options.num_ipus, may_pipeline)
-        # PopART needs a micro-batch for every stage, and in training there is one each way.
+        # PopART needs a micro-batch for every stage, and training adds the backward stages.
         depth = 2 * len(self.stages) - 1 if load else len(self.stages)
         self._depth = depth if may_pipeline and 1 < depth <= self._in_flight else 1
         self._handovers = sharding.link_cycles(cuts, self.stages)
@@ -78,12 +78,11 @@ class Plan:
                 if len(self.stages) > 1:
                     node.attributes.add(ir.AttrInt64("__ipu_number", index))
                     node.attributes.add(ir.AttrInt64("__pipeline_stage", index))
-                if node.op_type in _PRODUCTS:
+                if node.op_type in PRODUCTS:
                     if options.partials != Options.partials:
                         node.attributes.add(ir.AttrString("__partials_type", options.partials))
-                    if (
-                        share := options.available_memory_proportion
-                    ) != Options.available_memory_proportion:
+                    share = options.available_memory_proportion
+                    if share != Options.available_memory_proportion:
                         node.attributes.add(ir.AttrFloat32("__available_memory", share))
         if order != list(self._graph):
             self._graph.extend(order)  # a node that is already in the graph moves
@@ -122,12 +121,13 @@ class Plan:
         )
 
     def _update_seconds(self, model: CostModel) -> float:
-        """Of the optimizer, and of summing gradients around a ring of replicas."""
+        """The time to sum the gradients around a ring of replicas and to run the optimizer."""
         load, target, replicas = self._load, model.target, self.options.replicas
         if load is None:
             return 0.0
         size = max(stage.trainable_bytes for stage in self.stages)
-        passes = 3 * (load.state_tensors + (load.accumulation > 1))
+        accumulators = 1 if load.accumulation > 1 else 0
+        passes = 3 * (load.state_tensors + accumulators)
         cycles = model.of(Map("Update", size // 4, size * passes, 1)).cycles if size * passes else 0
         ring = 2 * (replicas - 1) * (size / replicas / target.link_bytes_per_second)
         hops = 2 * (replicas - 1) * 2 * model.constants.phase
@@ -152,7 +152,7 @@ def _ipu(stage: Stage, estimate: Estimate, cycles: float) -> IpuEstimate:
 
 
 def _layers(stages: Sequence[Stage], estimates: Sequence[Estimate]) -> list[LayerEstimate]:
-    """Neighbouring steps of one source layer make one row."""
+    """A row for each run of neighbouring steps that come from one source layer."""
     rows: list[LayerEstimate] = []
     for ipu, (stage, estimate) in enumerate(zip(stages, estimates, strict=True)):
         for step, cost, tile in zip(

@@ -71,7 +71,7 @@ def _temporaries(splits: Splits) -> Array:
 
 
 def _choices(units: float, most: float) -> Array:
-    """Counts of pieces, without those that leave a piece empty."""
+    """The numbers of pieces to try for `units`, without those that leave a piece empty."""
     counts = np.append(_SPLITS[min(units, most) > _SPLITS], min(units, most))
     return np.unique(np.ceil(units / np.ceil(units / counts)))
 
@@ -79,7 +79,10 @@ def _choices(units: float, most: float) -> Array:
 def _splits(p: Product, machine: Machine, parts: float) -> Splits:
     target, half = machine.target, p.itemsize == 2
     half_partials = half and machine.half_partials
-    macs = (target.macs_float, target.macs_half, target.macs_half_partials)[half + half_partials]
+    if half_partials:
+        macs = target.macs_half_partials
+    else:
+        macs = target.macs_half if half else target.macs_float
     block_depth = _BLOCK_BYTES // p.itemsize
     block_columns = macs * _CYCLES_PER_ROW // block_depth
     slots = target.tiles * parts
@@ -121,7 +124,7 @@ def _splits(p: Product, machine: Machine, parts: float) -> Splits:
 
 
 def _distinct_share(p: Product, rows: Array, depth: Array) -> Array | float:
-    """Overlapping windows read the same elements, and a tile receives those only once."""
+    """The share of the left operand that a tile receives, since windows overlap."""
     if p.window == 1:
         return 1.0
     positions, taps = (depth, rows) if p.is_weight_gradient else (rows, depth)

@@ -11,7 +11,7 @@ from ipu_bridge.planner.steps import Buffer, Step
 
 
 def schedule(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
-    """The source's order, unless a greedy one is better: it suits most models, and their users."""
+    """The source's order, which users know, unless a greedy order needs less memory."""
     by_node = {step.node: step for step in steps}
     needs = {step: [by_node[node] for node in step.node.predecessors()] for step in steps}
     orders = [_weights_late(order, needs) for order in (steps, _freeing_first(steps, needs))]
@@ -21,7 +21,7 @@ def schedule(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
 
 
 def _freeing_first(steps: Sequence[Step], needs: dict[Step, list[Step]]) -> list[Step]:
-    """Of the steps that are ready, take one that shrinks the live memory; else the newest."""
+    """A greedy order: prefer a step that adds no live memory, then the one that got ready last."""
     unread = Counter(buffer for step in steps for buffer in step.reads)
     waiting = {step: len(before) for step, before in needs.items()}
     followers: dict[Step, list[int]] = {step: [] for step in steps}
@@ -44,7 +44,7 @@ def _freeing_first(steps: Sequence[Step], needs: dict[Step, list[Step]]) -> list
 
 
 def _weights_late(steps: Sequence[Step], needs: dict[Step, list[Step]]) -> list[Step]:
-    """What is computed from weights alone waits for its first reader, and so shares its IPU."""
+    """Move steps that read only weights to just before their first reader, and so to its IPU."""
     from_weights: dict[Step, int] = {}
     for index, step in enumerate(steps):
         given = (value for value in step.node.inputs if value and value.producer() is None)

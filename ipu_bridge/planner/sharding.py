@@ -15,11 +15,15 @@ from ipu_bridge.planner.partition import Chain, balanced_cuts, fewest_stages, ti
 from ipu_bridge.planner.stages import Stage, TrainingLoad, code_bytes, relaid_bytes
 from ipu_bridge.planner.steps import Buffer, Step, Steps
 
-_RETRIES = 4  # with less capacity, when stages come out larger than their steps added up to
+# A stage can need more than the sum of its steps. The search is then repeated with less capacity.
+_RETRIES = 4
 
 
 class Sharding:
-    """A cut is the position, among the forward steps, of the first step of a stage."""
+    """Cuts the steps of a graph into stages, one for each IPU.
+
+    A cut is the position, among the forward steps, of the first step of a stage.
+    """
 
     def __init__(self, steps: Steps, model: CostModel, load: TrainingLoad | None) -> None:
         self._steps, self._model, self._load = steps, model, load
@@ -51,7 +55,7 @@ class Sharding:
                 b for step in group for b in step.reads if writer.get(b, index) != index
             ):
                 leaving[writer[buffer]].add(buffer)
-        stashes = (2 * after * pipelined + 1 for after in reversed(range(len(groups))))
+        stashes = (2 * after + 1 if pipelined else 1 for after in reversed(range(len(groups))))
         state: list[list[Buffer]] = [[] for _ in groups]
         for buffer, readers in self._state_readers(groups).items():
             state[readers[0] if readers else writer.get(self._steps.state[buffer], 0)].append(
@@ -98,7 +102,7 @@ class Sharding:
         }
 
     def choose(self, num_ipus: int | str, pipelined: bool) -> tuple[list[int], list[Stage]]:
-        """For "auto", the fewest IPUs that fit."""
+        """The cuts and stages that balance `num_ipus` IPUs, or for "auto" the fewest that fit."""
         steps = len(self._steps.forward)
         if num_ipus in (1, "auto") or steps < 2:
             whole = self.stages([])
@@ -120,7 +124,7 @@ class Sharding:
         return min(attempts, key=lambda attempt: attempt[0])[1:]
 
     def cuts_before(self, names: Sequence[str]) -> list[int]:
-        """Each name is a layer of the source, or a tensor that one writes."""
+        """The cuts before these layers of the source, each named by itself or by its result."""
         first: dict[str, int] = {}
         for index, step in enumerate(self._steps.forward):
             for origin in origins(step.node):
@@ -143,7 +147,7 @@ class Sharding:
         return float(max(peaks) / self._model.target.tile_bytes)
 
     def _chain(self) -> Chain:
-        """A forward step stands for its backward steps too."""
+        """The cycles and memory of each forward step, with those of its backward steps added."""
         model, load, tiles = self._model, self._load, self._model.target.tiles
         together: dict[object, list[Step]] = {step.node: [step] for step in self._steps.forward}
         for step in self._steps.backward:

@@ -28,13 +28,20 @@ class TrainingLoad:
     state_on_chip: bool = True
 
     def extra_bytes(self, weight: Buffer) -> int:
-        """Each tensor of state has the weight's own size."""
-        copies = self.state_tensors * self.state_on_chip + (self.accumulation > 1)
-        return weight.size * copies * weight.is_trainable
+        """The on-chip bytes of a weight's optimizer state and gradient accumulator."""
+        if not weight.is_trainable:
+            return 0
+        copies = self.state_tensors if self.state_on_chip else 0
+        if self.accumulation > 1:
+            copies += 1
+        return weight.size * copies
 
 
 def code_bytes(step: Step, model: CostModel) -> Iterator[tuple[Hashable, float]]:
-    """Per tile, by what shares it: equal kernels are outlined, and a kind shares vertex code."""
+    """The bytes of code on each tile, in pieces. Pieces with equal keys are stored once.
+
+    Poplar outlines equal kernels, and kernels of one kind share their vertex code.
+    """
     c, all_tiles = model.constants, model.target.tiles
     for kernel in distinct(step.kernels):
         share, kind = model.of(kernel).tiles / all_tiles, type(kernel).__name__
@@ -55,7 +62,7 @@ def code_bytes(step: Step, model: CostModel) -> Iterator[tuple[Hashable, float]]
 
 
 def relaid_bytes(step: Step) -> int:
-    """A product wants layouts of its own, which its neighbours seldom share."""
+    """The bytes of activations that a product copies into a layout of its own."""
     if any(isinstance(kernel, Product) for kernel in distinct(step.kernels)):
         return sum(b.size for b in (*step.reads, *step.writes) if not b.is_weight)
     return 0
@@ -72,6 +79,8 @@ class Estimate(NamedTuple):
 
 
 class Stage:
+    """The steps on one IPU, with the weights, state and activations that it must hold."""
+
     def __init__(
         self,
         steps: Sequence[Step],
@@ -101,6 +110,7 @@ class Stage:
             self.offsets, self.arena_bytes = {}, float(self.live.max(initial=0))
 
     def _hold_for_backward(self, stashes: int) -> None:
+        """Count the activations that wait for the backward pass, with or without recomputation."""
         turn = sum(not step.is_backward for step in self.steps)
         kept = [span for span in self.lifetimes if span.first < turn <= span.last < len(self.steps)]
         held = live_bytes(kept, len(self.steps))
@@ -142,7 +152,7 @@ class Stage:
             self.arena_bytes / tiles,
         )
         peak = max(self.arena_bytes, (self.live + on_tile * in_use).max(initial=0))
-        repeats = [1 + (self._recomputes and not step.is_backward) for step in self.steps]
+        repeats = [2 if self._recomputes and not step.is_backward else 1 for step in self.steps]
         products = (
             k for step in self.steps for k in distinct(step.kernels) if isinstance(k, Product)
         )

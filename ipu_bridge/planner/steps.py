@@ -9,16 +9,23 @@ import onnx_ir as ir
 
 from ipu_bridge.autodiff.backward import Backward, Part
 from ipu_bridge.dialect import marks
-from ipu_bridge.dialect.operators import ELEMENTWISE, OPERATORS, STATIC_FLOATS, STATIC_INTS
+from ipu_bridge.dialect.operators import OPERATORS, STATIC_FLOATS, STATIC_INTS, KernelKind
 from ipu_bridge.dialect.values import is_trainable, operands
-from ipu_bridge.planner.kernels import Kernel, Map, backward_kernels, forward_kernels, nbytes, size
-
-_IN_PLACE = ELEMENTWISE | {"Softmax", "LogSoftmax"}
-_GATES = {"LSTM": 6, "GRU": 4}  # tensors the size of Y that PopLibs saves for the gradient
+from ipu_bridge.planner.kernels import (
+    CELLS,
+    Kernel,
+    Map,
+    backward_kernels,
+    forward_kernels,
+    nbytes,
+    size,
+)
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
+    """The memory of one tensor and of its views."""
+
     name: str
     size: int
     is_weight: bool = False
@@ -27,11 +34,13 @@ class Buffer:
 
 @dataclass(eq=False, slots=True)
 class Step:
+    """The kernels of one node, or of one node's gradient, and the buffers that they use."""
+
     node: ir.Node  # for a backward step, the forward node that it belongs to
     kernels: Sequence[Kernel]
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
-    overwritable: Sequence[Buffer] = ()  # those whose place the first result may take
+    overwritable: Sequence[Buffer] = ()  # operands that the first result may overwrite
     is_backward: bool = False
 
 
@@ -69,18 +78,18 @@ class Steps:
         return list(dict.fromkeys(map(self._buffer, values)))
 
     def _step(self, node: ir.Node, owner: ir.Node, kernels: Sequence[Kernel]) -> Step:
-        role = OPERATORS[node.op_type].role
+        operator = OPERATORS[node.op_type]
         data = [
             v
             for i, v in enumerate(node.inputs)
-            if v and role(i) not in (STATIC_INTS, STATIC_FLOATS)
+            if v and operator.role(i) not in (STATIC_INTS, STATIC_FLOATS)
         ]
         reads, is_backward = self._read(data), node is not owner
         if not kernels:
             self._buffers.update(dict.fromkeys(node.outputs, reads[0]))
             return Step(owner, (), reads, (), (), is_backward)
         writes = self._read(node.outputs)
-        in_place = data if node.op_type in _IN_PLACE else []
+        in_place = data if operator.in_place else []
         whole = [b for v in in_place if (b := self._buffer(v)).size == nbytes(v) == writes[0].size]
         return Step(owner, kernels, reads, writes, whole, is_backward)
 
@@ -98,17 +107,21 @@ class Steps:
                 ]
             for gradient in (value for node in part.nodes for value in node.outputs):
                 for value in targets.get(gradient, ()):
-                    if is_trainable(value):  # added to its weight or accumulator at once
-                        reads = self._read([gradient, value])
-                        kernels = [Map("Accumulate", size(value), 3 * nbytes(value))] * (
-                            reads[0].size > 0
-                        )
-                        self.backward.append(Step(part.forward, kernels, reads, (), (), True))
+                    if is_trainable(value):
+                        self.backward.append(self._accumulation(part.forward, gradient, value))
                     else:
                         self.outputs.append(self._buffer(gradient))
 
+    def _accumulation(self, owner: ir.Node, gradient: ir.Value, weight: ir.Value) -> Step:
+        """Add a gradient to its weight or accumulator at once, so that it need not be kept."""
+        reads = self._read([gradient, weight])
+        is_already_added = reads[0].size == 0
+        kernels = [] if is_already_added else [Map("Accumulate", size(weight), 3 * nbytes(weight))]
+        return Step(owner, kernels, reads, (), is_backward=True)
+
     def _fused(self, part: Part, forward: Step, final: dict[ir.Value, list[ir.Value]]) -> Step:
-        inside = set(part.nodes)
+        """One step for all the nodes of a gradient that the device computes in one kernel."""
+        operator, inside = OPERATORS[part.forward.op_type], set(part.nodes)
         outer = (v for node in part.nodes for v in operands(node) if v.producer() not in inside)
         reads = self._read(v for v in outer if v.const_value is None or v.is_initializer())
         results = [
@@ -117,13 +130,14 @@ class Steps:
             for value in node.outputs
             if value in final or not inside.issuperset(value.consumers())
         ]
-        if gates := _GATES.get(part.forward.op_type):
+        if operator.kernel is KernelKind.RECURRENT and (gates := CELLS[part.forward.op_type].saved):
             saved = Buffer(f"{forward.writes[0].name} (gates)", gates * forward.writes[0].size)
             forward.writes, reads = [*forward.writes, saved], [*reads, saved]
         kernels, writes = backward_kernels(part.forward, part.operands), self._read(results)
-        if part.forward.op_type == "Gather" and any(map(is_trainable, final.get(results[0], ()))):
+        is_lookup = operator.kernel is KernelKind.GATHER
+        if is_lookup and any(map(is_trainable, final.get(results[0], ()))):
             writes[0].size = 0  # PopART adds the rows straight into the table
-        in_place = reads if part.forward.op_type in _IN_PLACE and writes else []
+        in_place = reads if operator.in_place and writes else []
         return Step(
             part.forward,
             kernels,

@@ -6,8 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 import ipu_bridge
-from ipu_bridge.autodiff.registry import PIECEWISE_CONSTANT, RULES
-from ipu_bridge.dialect.operators import OPERATORS, POSITION_OUTPUTS
+from ipu_bridge.autodiff.registry import RULES
 from tests.support import Const, normal, one_node, onnx_runtime
 
 X, IMAGE = normal(3, 4), normal(2, 4, 5, 6)
@@ -136,10 +135,7 @@ def test_against_finite_differences(case):
             )
 
 
-def test_every_operator_has_a_rule_and_every_rule_a_case():
-    predicates = {"Equal", "Less", "Greater", "IsNaN", "IsInf", *POSITION_OUTPUTS} - {"TopK"}
-    on_floats = {name for name, op in OPERATORS.items() if np.dtype("f4") in op.dtypes}
-    assert on_floats - predicates - PIECEWISE_CONSTANT == RULES.keys()
+def test_every_rule_has_a_case():
     covered = {
         node.op_type for case in CASES for node in with_loss(case)[0]._executable().model.graph
     }

@@ -31,7 +31,7 @@ def programs(draw):
 def test_running_in_the_arena_never_overwrites_a_live_tensor(crowd, program):
     steps, outputs = program
     spans = lifetimes(steps, outputs)
-    with mock.patch("ipu_bridge.planner.liveness._CROWD", crowd):
+    with mock.patch("ipu_bridge.planner.liveness._MANY_ALIVE", crowd):
         offsets = {b: at for span, at in allocate(spans).items() for b in span.buffers}
     arena = np.full(max(at + b.size for b, at in offsets.items()), None)
 

@@ -45,7 +45,7 @@ def _swish(g: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
     return g.mul(gate, g.add(g.mul(x, g.sub(1, gate)), 1))
 
 
-# dy/dx from x and y. Where either would do, y lets the forward pass overwrite x.
+# dy/dx, computed from x and y. Using y where possible lets the forward pass overwrite x.
 _SLOPES: dict[str, Any] = {
     "Abs": lambda g, x, y: g.op("Sign", x),
     "Acos": lambda g, x, y: _over_root(g, -1, g.sub(1, _square(g, x))),
@@ -142,7 +142,7 @@ def power(g: Builder, n: Forward) -> Gradients:
 
 @gradient("Max", "Min")
 def choose(g: Builder, n: Forward) -> Gradients:
-    """On a tie both operands get it, as in PopART."""
+    """On a tie, both operands get the whole gradient, as in PopART."""
     return [g.mul(n.dy, g.cast(g.op("Equal", operand, n.y), F32)) for operand in n.inputs]
 
 

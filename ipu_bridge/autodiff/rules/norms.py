@@ -12,7 +12,7 @@ from ipu_bridge.dialect.values import dims
 
 
 def _sum_per_channel(g: Builder, planes: ir.Value) -> ir.Value:
-    """Of [batch, channels, field]. One axis at a time: ONNX Runtime is far faster so."""
+    """Sum [batch, channels, field] per channel. ONNX Runtime is far faster one axis at a time."""
     batch, channels, field = dims(planes)
     rows = g.reduce("ReduceSum", planes, [2]) if field > 1 else g.reshape(planes, [batch, channels])
     return g.reduce("ReduceSum", rows, [0])

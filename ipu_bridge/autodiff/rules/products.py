@@ -58,7 +58,7 @@ def _to_weights(
     dilations: Ints,
     group: int,
 ) -> ir.Value:
-    """A convolution too: of the image with `dy`, the batch taking the place of the channels."""
+    """The weights' gradient: the image convolved with `dy`, with batch and channels swapped."""
     batch, channels, *field = dims(x)
     grouped = g.reshape(x, [batch, group, channels // group, *field])
     images = g.transpose(grouped, [2, 1, 0, *range(3, rank(grouped))])

@@ -18,20 +18,20 @@ from ipu_bridge.dialect.values import dims
 
 
 class _Layer:
-    """Its tensors have a row for each step and sample: [steps * batch, width]."""
+    """What the three rules share of a layer. Each tensor has the shape [steps * batch, width]."""
 
     def __init__(self, g: Builder, n: Forward, size: int) -> None:
         self.g, self.n, self.size = g, n, size
         self.steps, self.batch, features = dims(n.x)
         weights, recurrence = n.inputs[1:3]
-        bias, _, hidden, memory = (*n.inputs[3:], *[None] * 4)[:4]
+        bias, _, hidden, cell = (*n.inputs[3:], *[None] * 4)[:4]
         self.x, self.y = g.reshape(n.x, [-1, features]), g.reshape(n.y, [-1, size])
         self.weights = g.reshape(weights, [-1, features])
         self.recurrence = g.reshape(recurrence, [-1, size])
         width = dims(self.recurrence)[0]
         bias = g.reshape(bias, [-1]) if bias else g.full([2 * width], 0, F32)
         self.input_bias, self.recurrent_bias = g.split(bias, [width, width], 0)
-        self.first_memory = self.state(memory)
+        self.first_cell = self.state(cell)
         self.previous = self.shifted(self.state(hidden), self.y)
         self.from_input = g.op("Gemm", self.x, self.weights, self.input_bias, transB=1)
         self.from_state = g.op(
@@ -64,7 +64,7 @@ class _Layer:
         d_recurrence: ir.Value | None,
         *initial: ir.Value,
     ) -> Gradients:
-        """From the gradients of `from_input` and `from_state`, and those of the first states."""
+        """The operands' gradients, given those of `from_input`, `from_state` and initial states."""
         g = self.g
         found: Sequence[ir.Value | None] = (
             g.op("Gemm", d_input, self.weights),
@@ -101,26 +101,28 @@ def rnn(g: Builder, n: Forward, *, hidden_size: int) -> Gradients:
 def lstm(g: Builder, n: Forward, *, hidden_size: int) -> Gradients:
     layer = _Layer(g, n, hidden_size)
     *gates, candidate = layer.gates(g.add(layer.from_input, layer.from_state))
-    admit, show, keep = (g.op("Sigmoid", gate) for gate in gates)
+    input_gate, output_gate, forget_gate = (g.op("Sigmoid", gate) for gate in gates)
     candidate = g.op("Tanh", candidate)
-    keeps, memories = layer.by_step(keep), [layer.first_memory]
-    for kept, added in zip(keeps, layer.by_step(g.mul(admit, candidate)), strict=True):
-        memories.append(g.add(g.mul(kept, memories[-1]), added))
-    squashed = g.op("Tanh", g.concat(memories[1:], 0))
-    to_memory = layer.by_step(g.mul(show, _tanh_slope(g, squashed)))
+    forget_gates, cells = layer.by_step(forget_gate), [layer.first_cell]
+    for forget, added in zip(
+        forget_gates, layer.by_step(g.mul(input_gate, candidate)), strict=True
+    ):
+        cells.append(g.add(g.mul(forget, cells[-1]), added))
+    tanh_cell = g.op("Tanh", g.concat(cells[1:], 0))
+    to_cell = layer.by_step(g.mul(output_gate, _tanh_slope(g, tanh_cell)))
     slopes = [
-        g.mul(candidate, _sigmoid_slope(g, admit)),
-        g.mul(squashed, _sigmoid_slope(g, show)),
-        g.mul(g.concat(memories[:-1], 0), _sigmoid_slope(g, keep)),
-        g.mul(admit, _tanh_slope(g, candidate)),
+        g.mul(candidate, _sigmoid_slope(g, input_gate)),
+        g.mul(tanh_cell, _sigmoid_slope(g, output_gate)),
+        g.mul(g.concat(cells[:-1], 0), _sigmoid_slope(g, forget_gate)),
+        g.mul(input_gate, _tanh_slope(g, candidate)),
     ]
     to_gates, sums = layer.by_step(g.concat(slopes, 1)), []
     dh, dc = map(layer.state, n.gradients[1:])
     for step in reversed(range(layer.steps)):
         dh = layer.arriving(step, dh)
-        dc = g.add(dc, g.mul(dh, to_memory[step]))
+        dc = g.add(dc, g.mul(dh, to_cell[step]))
         sums.append(g.mul(g.concat([dc, dh, dc, dc], 1), to_gates[step]))
-        dh, dc = g.op("Gemm", sums[-1], layer.recurrence), g.mul(dc, keeps[step])
+        dh, dc = g.op("Gemm", sums[-1], layer.recurrence), g.mul(dc, forget_gates[step])
     joined = g.concat(sums[::-1], 0)
     return layer.gradients(joined, joined, None, dh, dc)
 

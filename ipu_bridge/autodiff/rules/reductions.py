@@ -42,14 +42,14 @@ def mean(
 def extreme(
     g: Builder, n: Forward, *, axes: Sequence[int] | None = None, keepdims: int = 1
 ) -> Gradients:
-    """On a tie every winner gets it, as in PopART."""
+    """On a tie, every extreme element gets the whole gradient, as in PopART."""
     wins = g.cast(g.op("Equal", n.x, _with_axes(g, n, n.y, axes)), F32)
     return g.mul(wins, _with_axes(g, n, n.dy, axes))
 
 
 @gradient("ReduceProd")
 def product(g: Builder, n: Forward, *, axes: Sequence[int], keepdims: int) -> Gradients:
-    """The product of the others, also where one of them is zero."""
+    """An element's slope is the product of the other elements. Zeros are never divided by."""
     is_zero = g.cast(g.op("Equal", n.x, 0), F32)
     safe = g.add(n.x, is_zero)
     others = g.div(g.reduce("ReduceProd", safe, axes, keepdims=True), safe)

@@ -16,18 +16,18 @@ MEMORY_PARTS = {
     "Temporaries": "temporary_bytes",
 }
 _SLOWEST_SHOWN = 10
+_UNITS = {"GB": 10**9, "MB": 10**6, "kB": 10**3}
 
 
 def in_bytes(size: float) -> str:
-    unit, power = next(
-        u for u in (("GB", 9), ("MB", 6), ("kB", 3), ("B", 0)) if size >= 10 ** u[1] or not u[1]
-    )
-    return f"{size / 10**power:.3g} {unit}".replace("1e+03", "1000")
+    unit, scale = next(((u, s) for u, s in _UNITS.items() if size >= s), ("B", 1))
+    return f"{size / scale:.3g} {unit}".replace("1e+03", "1000")
 
 
 def verdict(report: ReportData) -> str:
-    ipus = f"{report.num_ipus} {report.target} IPU{'s' * (report.num_ipus > 1)}"
-    ipus += f" in each of {report.replicas} replicas" * (report.replicas > 1)
+    ipus = f"{report.num_ipus} {report.target} {'IPUs' if report.num_ipus > 1 else 'IPU'}"
+    if report.replicas > 1:
+        ipus += f" in each of {report.replicas} replicas"
     return f"Estimated {'to fit' if report.fits else 'not to fit'} on {ipus}"
 
 
@@ -70,8 +70,9 @@ def advice(report: ReportData) -> list[str]:
         (ipu.activation_bytes + ipu.stash_bytes + ipu.state_bytes, "a smaller batch"),
         (ipu.temporary_bytes, "a lower available_memory_proportion"),
         (ipu.memory_bytes / 3, 'precision="fp16", if it is not in use'),
-        (ipu.activation_bytes * report.is_training, "recompute=True, if it is not in use"),
     ]
+    if report.is_training:
+        ways.append((ipu.activation_bytes, "recompute=True, if it is not in use"))
     return [way for size, way in sorted(ways, reverse=True) if size > ipu.memory_bytes / 10]
 
 
@@ -109,15 +110,16 @@ def summary(report: ReportData) -> str:
     slowest = sorted(report.layers, key=lambda layer: -layer.cycles)[:_SLOWEST_SHOWN]
     layers = [
         [
-            _printable(x.name) + " (backward)" * (x.phase == "backward"),
+            _printable(x.name) + (" (backward)" if x.phase == "backward" else ""),
             _printable(x.op_type),
             str(x.ipu),
-            *(f"{n:,}" for n in x[4:7]),
+            *(f"{n:,}" for n in (x.compute_cycles, x.exchange_cycles, x.sync_cycles)),
         ]
         for x in slowest
     ]
+    pipelined = ", pipelined" if report.pipelined else ""
     sections = [
-        f"{verdict(report)}{', pipelined' * report.pipelined}." if report.fits else warning(report),
+        f"{verdict(report)}{pipelined}." if report.fits else warning(report),
         _table([list(item) for item in figures(report).items()]),
         _table(
             [
