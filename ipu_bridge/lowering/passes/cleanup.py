@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
+from ipu_bridge.dialect.operators import OPERATORS
 from ipu_bridge.dialect.rewrite import remove_if_dead, replace_node
 from ipu_bridge.dialect.values import add_origins, constant, is_pinned, origins
 
@@ -31,6 +32,6 @@ def merge_duplicates(graph: ir.Graph) -> None:
         attributes = sorted((name, repr(a.value)) for name, a in node.attributes.items())
         key = (node.op_type, tuple(node.inputs), tuple(attributes), is_pinned(node))
         first = nodes.setdefault(key, node)
-        if first is not node and node.op_type not in ("Dropout", "BatchNormalization"):
+        if first is not node and OPERATORS[node.op_type].pure:
             add_origins(first, origins(node))
             replace_node(node, first.outputs)

@@ -16,22 +16,16 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import F32, HALF_MAX, Array
 from ipu_bridge.dialect.broadcasts import unrepeated
-from ipu_bridge.dialect.operators import ELEMENTWISE, MOVEMENT
+from ipu_bridge.dialect.operators import MATRIX_PRODUCTS, PRODUCTS, Numerics, operators_with
 from ipu_bridge.dialect.values import constant, dims, dtype, operands, scalar
 
 _SMALLEST_NORMAL = 2.0**-14
 _SURELY_A_MASK = 1e9
-_SUMS = frozenset({"ReduceSum", "ReduceMean", "GlobalAveragePool", "AveragePool"})
-_TELL_TINY_FROM_ZERO = frozenset(
-    ["Sqrt", "Log", "Reciprocal", "Pow", "Sign", "Equal", "Less", "Greater", "Mod"]
-)
-_PASS_MASKS_ON = MOVEMENT | {"Add", "Sub", "Mul", "Neg", "Where", "Max", "Min", "Clip", "Cast"}
-_KEEP_MAGNITUDE = (
-    (_PASS_MASKS_ON - {"Mul"})
-    | _SUMS
-    | {"Abs", "Relu", "Sqrt", "Reciprocal", "Pow", "ReduceMax", "ReduceMin", "MaxPool"}
-)
-_CARRY_INTEGERS = ELEMENTWISE | MOVEMENT | {"ReduceSum", "ReduceMean", "CumSum"}
+_SUMS = operators_with(Numerics.SUMS)
+_TELL_TINY_FROM_ZERO = operators_with(Numerics.SENSITIVE_NEAR_ZERO)
+_PASS_MASKS_ON = operators_with(Numerics.PASSES_MASKS)
+_KEEP_MAGNITUDE = operators_with(Numerics.KEEPS_MAGNITUDE)
+_CARRY_INTEGERS = operators_with(Numerics.CARRIES_INTEGERS)
 
 
 def nodes_needing_range(graph: ir.Graph) -> set[ir.Node]:
@@ -58,7 +52,7 @@ def _integer_arithmetic(graph: ir.Graph, masking: set[ir.Node]) -> set[ir.Node]:
         floats = [v for v in operands(node) if dtype(v).kind == "f" and constant(v) is None]
         first = operands(node)[0]
         starts = node.op_type == "Cast" and dtype(first).kind in "iu" and dtype(first).itemsize > 1
-        is_outer_product = node.op_type in ("MatMul", "Gemm") and dims(first)[-1] == 1
+        is_outer_product = node.op_type in MATRIX_PRODUCTS and dims(first)[-1] == 1
         carries = is_outer_product or node.op_type in _CARRY_INTEGERS
         if starts or (carries and floats and values.issuperset(floats)):
             found.add(node)
@@ -150,5 +144,5 @@ def _underflows(node: ir.Node, index: int, data: Array, largest: float, sensitiv
     if (node.op_type, index) == ("Div", 1):
         return bool(((data != 0) & (np.abs(data) < _SMALLEST_NORMAL)).any())
     is_epsilon = sensitive and data.min() == data.max()
-    is_factor = node.op_type in ("Mul", "MatMul", "Gemm", "Conv", "ConvTranspose") and index < 2
+    is_factor = (node.op_type == "Mul" or node.op_type in PRODUCTS) and index < 2
     return (is_epsilon or is_factor) and 0 < largest < _SMALLEST_NORMAL

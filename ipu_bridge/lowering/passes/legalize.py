@@ -14,7 +14,15 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import BOOL, F16, F32, HALF_MAX, I32, U32, DType
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.operators import DATA, OPERATORS
+from ipu_bridge.dialect.operators import (
+    CONVOLUTIONS,
+    DATA,
+    OPERATORS,
+    Family,
+    Numerics,
+    operators_where,
+    operators_with,
+)
 from ipu_bridge.dialect.rewrite import rewrite
 from ipu_bridge.dialect.values import attributes, constant, dims, dtype, operands, rank, scalar
 from ipu_bridge.errors import Refusal
@@ -25,12 +33,9 @@ _Attributes = Mapping[str, Any]
 _Results = Sequence[ir.Value]
 
 # These see the order of their operands; the others treat uint32 and int32 bits alike.
-_ORDERING = frozenset(
-    {"Less", "Greater", "Max", "Min", "ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "TopK"}
-)
+_ORDERING = operators_with(Numerics.ORDERS)
 _TOTALS = {"ReduceSum": "Add", "ReduceProd": "Mul"}
-_SELECTING_POOLS = frozenset({"MaxPool", "GlobalMaxPool"})
-_SUMS_OF_PRODUCTS = frozenset({"Conv", "ConvTranspose"})
+_SELECTING_POOLS = operators_where(lambda op: op.family is Family.LAYER and op.exact)
 
 
 def legalize(graph: ir.Graph) -> None:
@@ -134,7 +139,7 @@ def _int32(g: Builder, op_type: str, inputs: _Inputs, attrs: _Attributes) -> _Re
                 for half in integers.split_low(g, x, 2**16)
             )
             return [g.add(g.mul(high, 2**16), low)]
-    if op_type in _SELECTING_POOLS | _SUMS_OF_PRODUCTS | {"ReduceMean"}:
+    if op_type in _SELECTING_POOLS | CONVOLUTIONS | {"ReduceMean"}:
         raise Refusal(
             f"PopART has no {op_type} for integers, and float32 would not be exact",
             "Cast its operands to float32 in the model if that is close enough.",

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.operators import MATRIX_PRODUCTS
 from ipu_bridge.dialect.rewrite import rewrite
 from ipu_bridge.dialect.values import attributes, constant, dims, operands, rank
 
@@ -25,7 +26,7 @@ def _ways_to_split(node: ir.Node) -> list[tuple[int, int, int]]:
     if node.op_type == "Gather":
         last = rank(operands(node)[0]) - 1
         return [(0, -1, -1)] if attrs["axis"] != last else [(0, 0, 0)] * (last > 0)
-    if node.op_type in ("Gemm", "MatMul"):
+    if node.op_type in MATRIX_PRODUCTS:
         return [(1, 0 if attrs.get("transB") else -1, -1), (0, -2, -2)]
     return []
 

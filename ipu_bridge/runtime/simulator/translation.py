@@ -18,7 +18,13 @@ from ipu_bridge import _native
 from ipu_bridge.base.collector import collection_paused
 from ipu_bridge.base.dtypes import F16, F32, HALF_MAX, I32, I64, Array, DType
 from ipu_bridge.dialect.meanings import write_standard
-from ipu_bridge.dialect.operators import ELEMENTWISE, INDICES, MOVEMENT, OPERATORS
+from ipu_bridge.dialect.operators import (
+    INDICES,
+    OPERATORS,
+    Results,
+    operators_where,
+    operators_with,
+)
 from ipu_bridge.dialect.standard import StandardGraph
 from ipu_bridge.dialect.values import (
     attributes,
@@ -33,10 +39,8 @@ from ipu_bridge.dialect.values import (
 from ipu_bridge.errors import DeviceError, StoppedOnData
 from ipu_bridge.runtime.batching import one_by_one
 
-_BOUNDED = frozenset({"Sigmoid", "Tanh", "Erf", "HardSigmoid", "Softmax", "Sin", "Cos", "Softsign"})
-# These cannot pass the largest half if their operand does not.
-_NEVER_OVERFLOW = _BOUNDED | {"Gelu", "GeluErf", "Swish", "Sqrt", "Log", "ReduceMean"}
-_CARRY_INFINITY = (ELEMENTWISE | MOVEMENT | {"LogSoftmax", "MaxPool", "TopK", "CumSum"}) - _BOUNDED
+_NEVER_OVERFLOW = operators_with(Results.BOUNDED) | operators_with(Results.NO_OVERFLOW)
+_CARRY_INFINITY = operators_where(lambda operator: operator.carries_infinity)
 
 
 class SimulatorSession:
@@ -149,7 +153,7 @@ class Translation:
 
     def _may_give_infinity(self, node: ir.Node) -> bool:
         """Whether an infinite result can be a true one, and not an overflow."""
-        if node.op_type not in _CARRY_INFINITY and not node.op_type.startswith("Reduce"):
+        if node.op_type not in _CARRY_INFINITY:
             return False
         last = constant(node.inputs[-1])
         if node.op_type in ("Log", "Reciprocal", "Atanh"):
