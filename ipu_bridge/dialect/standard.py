@@ -7,7 +7,7 @@ which has fast kernels for what `ai.graphcore` provides.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,21 +16,13 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from ipu_bridge.base.dtypes import Array, Dims, DType
+from ipu_bridge.dialect.runtime_rewrites import disabled_rewrites
 from ipu_bridge.dialect.values import onnx_code
 
 _OPSET = 20
 _IR_VERSION = 9
 # Larger constants reach ONNX Runtime by reference, which spares a copy and protobuf's size limit.
 _INLINE_BYTES = 1024
-# These rewrites change results.
-_UNSAFE_OPTIMIZERS = [
-    "Pad_Fusion",  # merges zero padding into MaxPool, whose own padding is not zero
-    "GemmTransposeFusion",  # loses a product that is both transposed and an output
-    # These take arithmetic that only resembles a normalisation for one.
-    "LayerNormFusionL1",
-    "LayerNormFusionL2",
-    "SimplifiedLayerNormFusion",
-]
 
 
 class StandardGraph:
@@ -43,6 +35,11 @@ class StandardGraph:
         self._graph.name = "graph"
         self._serial = itertools.count()
         self._referenced: dict[str, Array] = {}
+        self._inlined: dict[tuple[DType, Dims, bytes], str] = {}
+        self._results: dict[Hashable, list[str]] = {}
+        self._op_types: set[str] = set()
+        self._unused_results: set[str] = set()
+        self._taken_by_outputs: set[str] = set()
         self.label = ""  # ONNX Runtime's errors quote it with the node that failed
 
     def _name(self) -> str:
@@ -54,14 +51,23 @@ class StandardGraph:
         return name
 
     def output(self, value: str, element: DType, shape: Dims) -> str:
+        """Returns the output's name, which is a new one if the value is an output already."""
+        if value in self._taken_by_outputs:
+            value = self._copy(value)
+        self._taken_by_outputs.add(value)
+        self._unused_results.discard(value)
         self._graph.output.append(helper.make_tensor_value_info(value, onnx_code(element), shape))
         return value
 
+    def unshared(self, value: str) -> str:
+        """The value as a node's result that nothing reads yet, copied only if it is not one."""
+        return value if value in self._unused_results else self._copy(value)
+
     def constant(self, data: Any, element: Any = None) -> str:
-        name, array = self._name(), np.asarray(data, element)
+        array = np.asarray(data, element)
         if array.nbytes <= _INLINE_BYTES:
-            self._graph.initializer.append(numpy_helper.from_array(array, name))
-            return name
+            return self._inline_constant(array)
+        name = self._name()
         tensor = self._graph.initializer.add(name=name, data_type=onnx_code(array.dtype))
         tensor.dims.extend(array.shape)
         tensor.data_location = onnx.TensorProto.EXTERNAL
@@ -69,15 +75,42 @@ class StandardGraph:
         self._referenced[name] = np.require(array, requirements=["C", "A"])
         return name
 
+    def _inline_constant(self, array: Array) -> str:
+        """Equal constants are written once: ONNX Runtime is slow to merge thousands of them."""
+        key = (array.dtype, array.shape, array.tobytes())
+        if key not in self._inlined:
+            self._inlined[key] = self._name()
+            self._graph.initializer.append(numpy_helper.from_array(array, self._inlined[key]))
+        return self._inlined[key]
+
     def ints(self, numbers: Sequence[int]) -> str:
         return self.constant(numbers, np.int64)
 
     def multi(self, op_type: str, count: int, *inputs: str, **attrs: Any) -> list[str]:
+        """A node's results. All operators are pure, so a repeated node is not written again."""
+        key = (op_type, count, inputs, *map(_attribute_key, attrs.items()))
+        if key not in self._results:
+            self._results[key] = self._write_node(op_type, count, inputs, attrs)
+        return list(self._results[key])
+
+    def _write_node(
+        self, op_type: str, count: int, inputs: Sequence[str], attrs: Mapping[str, Any]
+    ) -> list[str]:
         outputs = [self._name() for _ in range(count)]
         name = f"{outputs[0]}:{self.label}"
         node = self._graph.node.add(op_type=op_type, input=inputs, output=outputs, name=name)
-        node.attribute.extend(helper.make_attribute(key, value) for key, value in attrs.items())
+        for key, value in attrs.items():
+            if type(value) is int:  # the commonest kind, for which the helper is slow
+                node.attribute.add(name=key, type=onnx.AttributeProto.INT, i=value)
+            else:
+                node.attribute.append(helper.make_attribute(key, value))
+        self._op_types.add(op_type)
+        self._unused_results.difference_update(inputs)
+        self._unused_results.update(outputs)
         return outputs
+
+    def _copy(self, value: str) -> str:
+        return self._write_node("Identity", 1, [value], {})[0]
 
     def op(self, op_type: str, *inputs: str, **attrs: Any) -> str:
         return self.multi(op_type, 1, *inputs, **attrs)[0]
@@ -97,9 +130,16 @@ class StandardGraph:
             self._model.SerializeToString(),
             options,
             providers=["CPUExecutionProvider"],
-            disabled_optimizers=_UNSAFE_OPTIMIZERS,
+            disabled_optimizers=disabled_rewrites(self._op_types),
             enable_fallback=False,
         )
+
+
+def _attribute_key(attribute: tuple[str, Any]) -> Hashable:
+    name, value = attribute
+    if type(value) is int:
+        return attribute
+    return helper.make_attribute(name, value).SerializeToString()
 
 
 def quiet_session_options(threads: int, optimize: bool) -> ort.SessionOptions:

@@ -40,7 +40,7 @@ class TrainingTranslation(Translation):
 
     def result(self, value: ir.Value) -> str:
         """An output, which may be the same tensor as another, or as an input."""
-        return self.out.output(self.out.op("Identity", self._name(value)), F32, dims(value))
+        return self.out.output(self.out.unshared(self._name(value)), F32, dims(value))
 
     def masks(self, seeds: Sequence[int]) -> dict[str, Array]:
         """The same for the same seeds, whatever ran before."""
