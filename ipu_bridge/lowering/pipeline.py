@@ -28,6 +28,7 @@ from ipu_bridge.lowering.passes.narrow import narrow
 from ipu_bridge.lowering.passes.repeats import shrink_repeated_constants
 from ipu_bridge.lowering.passes.split_weights import split_large_weights
 from ipu_bridge.lowering.specialize import Port, specialize
+from ipu_bridge.lowering.sweep import PRODUCER
 from ipu_bridge.lowering.training import Training, differentiable_forms
 
 _progress = logging.getLogger("ipu_bridge.progress")
@@ -109,9 +110,12 @@ def lower(
             path = files.write(graph, name)
             check_invariants(graph, f"The pass {name} broke the graph, which is in {path}")
 
+    def check_source() -> None:
+        specialize(source, shapes, constants, options, training, strict=True)
+
     # Fix shapes, fold constants, resolve control flow, and apply the operator rules.
     _progress.debug("fixing shapes and folding constants")
-    with _reporting_bugs(_SPECIALIZE):
+    with _reporting_bugs(_SPECIALIZE, check_source):
         graph, inputs, outputs, layers = specialize(source, shapes, constants, options, training)
         record(_SPECIALIZE)
     output_names += [port.name for port in outputs if 0 not in port.shape]
@@ -119,16 +123,16 @@ def lower(
     enabled = [step for step in passes if step.enabled]
     for number, step in enumerate(enabled, 1):
         _progress.debug("pass %d of %d: %s", number, len(enabled), step.name)
-        with _reporting_bugs(step.name):
+        with _reporting_bugs(step.name, check_source):
             step.run(graph)
             record(step.name)
-    with _reporting_bugs("verify"):
+    with _reporting_bugs("verify", check_source):
         _verify(graph)
 
     graph.opset_imports[""] = OPSET
     if any(node.domain == GRAPHCORE for node in graph):
         graph.opset_imports[GRAPHCORE] = 1
-    model = ir.Model(graph, ir_version=IR_VERSION, producer_name="ipu_bridge")
+    model = ir.Model(graph, ir_version=IR_VERSION, producer_name=PRODUCER)
     return Lowered(model, inputs, outputs, locate_layers(graph, layers))
 
 
@@ -142,10 +146,27 @@ def _verify(graph: ir.Graph) -> None:
 
 
 @contextlib.contextmanager
-def _reporting_bugs(pass_name: str) -> Iterator[None]:
+def _reporting_bugs(pass_name: str, check_source: Callable[[], None]) -> Iterator[None]:
+    """Report a crash as our bug, unless `check_source` finds a malformed node and raises for it.
+
+    A malformed node can get through its rule and upset only a later pass.
+    """
     try:
         yield
+    except InternalError:
+        _blame_source(check_source)
+        raise
     except (Error, MemoryError):
         raise
     except Exception as error:
+        _blame_source(check_source)
         raise InternalError(f"The pass {pass_name} failed", error) from error
+
+
+def _blame_source(check_source: Callable[[], None]) -> None:
+    try:
+        check_source()
+    except CompileError as error:
+        raise error from None
+    except Exception:  # the same bug again, which the caller reports
+        return

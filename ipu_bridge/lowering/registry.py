@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.values import constant
+from ipu_bridge.dialect.values import constant, dims, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.training import Training
 
@@ -42,6 +42,7 @@ class Context(Builder, abc.ABC):
     node: ir.Node
     opset: int  # of the node's domain
     training: Training | None = None
+    is_exported = False  # the source is a graph that was lowered before, and then exported
 
     def wants(self, output: int) -> bool:
         """Whether anything reads this result of the source node."""
@@ -64,18 +65,35 @@ class Context(Builder, abc.ABC):
         return [int(item) for item in self.array(value, what).ravel()]
 
     def number(self, value: ir.Value | float, what: str) -> Any:
-        """Likewise, one number."""
-        return self.array(value, what).item() if isinstance(value, ir.Value) else value
+        """One number from a constant operand, or from the attribute that older opsets use."""
+        if not isinstance(value, ir.Value):
+            return value
+        data = self.array(value, what)
+        if data.size != 1:
+            raise Refusal(f"its {what} has {data.size} elements instead of one")
+        return data.item()
 
     @abc.abstractmethod
     def call(self, body: ir.Graph, inputs: Sequence[Item]) -> list[Item]:
         """Lower a subgraph of the node in place, and return its results."""
 
 
+def need_rank(x: ir.Value, least: int, what: str = "input") -> None:
+    """Refuse an operand with too few axes, where ONNX's own inference lets it pass."""
+    if rank(x) < least:
+        raise Refusal(f"its {what} has the shape {dims(x)}, but needs at least rank {least}")
+
+
 @dataclass(frozen=True)
 class Rule:
+    """The function that lowers an operator from opset `since` on."""
+
     function: Callable[..., Any]
     since: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.function.__module__}.{self.function.__name__}"
 
     @functools.cached_property
     def _keywords(self) -> frozenset[str]:

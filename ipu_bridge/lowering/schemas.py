@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,8 +15,19 @@ from onnx import defs, helper, numpy_helper
 from ipu_bridge.base.dtypes import Array, Dims, DType
 from ipu_bridge.dialect.standard import quiet_session_options
 from ipu_bridge.dialect.values import constant, dims, dtype, onnx_code
+from ipu_bridge.lowering.registry import Item
 
 Inputs = Sequence[ir.Value | None]
+
+# What ONNX raises for a node that is not valid. Its C++ errors arrive as the built-in types.
+_REJECTIONS = (
+    onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    ir.serde.SerdeError,
+    ValueError,
+    IndexError,
+    RuntimeError,
+)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,22 +83,52 @@ def result_types(
     """For each result its dtype and shape, where ONNX's inference finds a static one."""
     try:
         probe = _probe(node, inputs, attrs)
-    except ir.serde.SerdeError:  # an attribute of a damaged node
+        found = _infer(definition, probe, dict(zip(probe.input, inputs, strict=True)), {})
+    except _REJECTIONS:
         return [None] * len(node.outputs)
-    types = {name: _type(v) for name, v in zip(probe.input, inputs, strict=True) if v}
-    small = {
-        name: numpy_helper.from_array(data)
-        for name, value in zip(probe.input, inputs, strict=True)
-        if (data := constant(value)) is not None and data.size <= 64
-    }
-    try:
-        found = onnx.shape_inference.infer_node_outputs(definition, probe, types, small)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        found = {}
     infos = (
         helper.make_value_info(name, found.get(name, onnx.TypeProto())) for name in probe.output
     )
     return [static_type(ir.serde.deserialize_value_info_proto(info, None)) for info in infos]
+
+
+def schema_fault(
+    definition: defs.OpSchema,
+    opsets: Mapping[str, int],
+    node: ir.Node,
+    inputs: Sequence[Item],
+    attrs: Mapping[str, ir.Attr],
+    captured: Mapping[str, Item],
+) -> str | None:
+    """Why ONNX rejects the node with these inputs, if it does.
+
+    `captured` holds, by name, the outer values that the node's subgraphs read.
+    """
+    try:
+        probe = _probe(node, inputs, attrs)
+        given = {**captured, **dict(zip(probe.input, inputs, strict=True))}
+        _infer(definition, probe, given, opsets)
+    except _REJECTIONS as error:
+        # ONNX prefixes its messages with tags, such as [ShapeInferenceError].
+        return " ".join(re.sub(r"\[\w+Error\]", "", str(error)).split()).rstrip(".")
+    return None
+
+
+def _infer(
+    definition: defs.OpSchema,
+    probe: onnx.NodeProto,
+    given: Mapping[str, Item],
+    opsets: Mapping[str, int],
+) -> dict[str, onnx.TypeProto]:
+    """Check the node against its schema, and infer the types of its results."""
+    types = {name: _type(item) for name, item in given.items() if item is not None}
+    small = {
+        name: numpy_helper.from_array(data)
+        for name, item in given.items()
+        if isinstance(item, ir.Value) and (data := constant(item)) is not None and data.size <= 64
+    }
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    return onnx.shape_inference.infer_node_outputs(definition, probe, types, small, None, imports)
 
 
 def static_type(value: ir.Value) -> tuple[DType, Dims] | None:
@@ -119,15 +161,19 @@ def run_on_constants(
     return [np.asarray(found[name]) if name else None for name in probe.output]
 
 
-def _type(value: ir.Value) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(onnx_code(dtype(value)), dims(value))
+def _type(item: ir.Value | list[ir.Value]) -> onnx.TypeProto:
+    if isinstance(item, ir.Value):
+        return helper.make_tensor_type_proto(onnx_code(dtype(item)), dims(item))
+    # An empty sequence no longer knows its dtype.
+    code = onnx_code(dtype(item[0])) if item else onnx.TensorProto.FLOAT
+    return helper.make_sequence_type_proto(helper.make_tensor_type_proto(code, None))
 
 
-def _probe(node: ir.Node, inputs: Inputs, attrs: Mapping[str, ir.Attr]) -> onnx.NodeProto:
+def _probe(node: ir.Node, inputs: Sequence[Item], attrs: Mapping[str, ir.Attr]) -> onnx.NodeProto:
     """A free-standing copy of the node."""
     probe = helper.make_node(
         node.op_type,
-        [f"input{i}" if value else "" for i, value in enumerate(inputs)],
+        ["" if item is None else f"input{i}" for i, item in enumerate(inputs)],
         [f"output{i}" if value.name else "" for i, value in enumerate(node.outputs)],
         domain=node.domain,
     )

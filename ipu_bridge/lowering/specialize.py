@@ -44,9 +44,15 @@ def specialize(
     constants: Mapping[str, Array],
     options: Options,
     training: Training | None,
+    *,
+    strict: bool = False,
 ) -> tuple[ir.Graph, list[Port], list[Port], list[Layer]]:
+    """The source in dialect operators, with its input ports, output ports and layers.
+
+    With `strict`, every node is validated before its rule runs, which is slow.
+    """
     graph = ir.Graph([], [], nodes=[], name=source.graph.name or "graph")
-    sweep = Sweep(source, graph)
+    sweep = Sweep(source, graph, strict)
     sweep.training = training
     bound, inputs = {}, []
     for declared in source.graph.inputs:

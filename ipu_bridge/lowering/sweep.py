@@ -14,14 +14,17 @@ import onnx_ir as ir
 from onnx import defs
 
 from ipu_bridge.base.dtypes import BF16, F16, F32, Array
+from ipu_bridge.base.rule_arguments import argument_fault
 from ipu_bridge.dialect import marks, traversal
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.marks import Origin
+from ipu_bridge.dialect.operators import OPSET
 from ipu_bridge.dialect.values import constant, dtype, new_value, source_names
-from ipu_bridge.errors import CompileError, Problem, Refusal
+from ipu_bridge.errors import CompileError, InternalError, Problem, Refusal
 from ipu_bridge.lowering import rules, schemas
-from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, find_rule
+from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, Rule, find_rule
 
+PRODUCER = "ipu_bridge"  # the producer_name of a lowered model
 _MAX_DEPTH = 64  # of functions and subgraphs inside each other
 
 
@@ -42,8 +45,10 @@ class _Scope:
 class Sweep(Context):
     """Lowers source nodes into `graph`, going on after a failure so as to report them all."""
 
-    def __init__(self, source: ir.Model, graph: ir.Graph) -> None:
+    def __init__(self, source: ir.Model, graph: ir.Graph, strict: bool = False) -> None:
         super().__init__(graph)
+        self.is_exported = (source.producer_name, source.opset_imports.get("")) == (PRODUCER, OPSET)
+        self._strict = strict
         self._source = source
         self._scope = _Scope(source.opset_imports)
         self._items: dict[ir.Value, Item] = {}
@@ -120,10 +125,47 @@ class Sweep(Context):
         except Refusal as refusal:
             self._record(refusal)
             self._stand_in(node)
-        except Exception as error:
-            # Rules assume a valid node. An invalid one fails there in any number of ways.
-            self._record(Refusal(f"it is malformed ({type(error).__name__}: {error})"))
+        except InternalError:  # from a node in this one's subgraph or function
+            raise
+        except MemoryError:
+            self._record(Refusal("the host has too little memory to compile it"))
             self._stand_in(node)
+        except Exception as error:
+            self._assign_blame(node, error)
+            self._stand_in(node)
+
+    def _assign_blame(self, node: ir.Node, error: Exception) -> None:
+        """Record that the node is malformed or, if it is valid, raise the error as our own bug.
+
+        Rules assume a valid node, so validity is checked only after one has crashed.
+        """
+        rule = find_rule(node.domain, node.op_type, self.opset)
+        if fault := self._fault(node, rule):
+            self._record(Refusal(f"it is malformed: {fault}"))
+        elif not self._problems:  # otherwise the rule may have met a stand-in for a failed node
+            culprit = f"The rule {rule.name}" if rule else "Lowering"
+            name, op_type = self.origins[0]
+            raise InternalError(f"{culprit} failed on {op_type} {name!r}", error) from error
+
+    def _fault(self, node: ir.Node, rule: Rule | None) -> str | None:
+        """What makes the node invalid, given the inputs that it really has."""
+        inputs = [None if value is None else self._items.get(value) for value in node.inputs]
+        attrs = self._attributes(node)
+        if definition := schemas.schema(node.domain, node.op_type, self.opset):
+            captured = {v.name: self._lookup(v) for v in self._captured(node) if v.name}
+            opsets = self._scope.opsets
+            if fault := schemas.schema_fault(definition, opsets, node, inputs, attrs, captured):
+                return fault
+        if rule is None:
+            return None
+        decoded = {name: self._decoded(attribute) for name, attribute in attrs.items()}
+        return argument_fault(rule.function, self._inputs(node), decoded)
+
+    def _captured(self, node: ir.Node) -> list[ir.Value]:
+        """The values from outside the node that it or its subgraphs read."""
+        bodies = {g for body in traversal.subgraphs(node) for g in (body, *body.subgraphs())}
+        outer = (value for value in traversal.reads(node) if value.graph not in bodies)
+        return [v for v in outer if v in self._items or v.const_value is not None]
 
     def _lower(self, node: ir.Node) -> Sequence[Item]:
         function = self._source.functions.get(node.op_identifier())
@@ -142,6 +184,8 @@ class Sweep(Context):
         if function is not None:
             prefix = f"{self.origins[0].name}/"
             return self._call_function(function, inputs, attrs, prefix=prefix)
+        if self._strict and not self._scope.builtin and (fault := self._fault(node, rule)):
+            raise Refusal(f"it is malformed: {fault}")
         if rule:
             return rule.apply(self, inputs, {k: self._decoded(a) for k, a in attrs.items()})
         return self._by_definition(cast(defs.OpSchema, definition), inputs, attrs)

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ipu_bridge
+from ipu_bridge.errors import InternalError
 from tests.support import assert_close, assert_matches, normal, parse
 
 X, W = normal(2, 40), normal(40, 30)
@@ -150,7 +151,7 @@ def test_damage_only_ever_gives_our_errors(changes):
     try:
         results = ipu_bridge.compile(bytes(data)).run({"x": normal(1, 2, 4, 4)})
     except ipu_bridge.Error as error:
-        assert changes and str(error)
+        assert changes and str(error) and not isinstance(error, InternalError)
     else:
         assert all(isinstance(result, np.ndarray) for result in results.values())
 

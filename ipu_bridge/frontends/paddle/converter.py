@@ -16,11 +16,12 @@ from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.names import UniqueNames
 from ipu_bridge.dialect.values import new_constant
-from ipu_bridge.errors import CompileError, Problem, Refusal
+from ipu_bridge.errors import CompileError, InternalError, Problem, Refusal
 from ipu_bridge.frontends.paddle import rules  # noqa: F401 (it fills RULES)
 from ipu_bridge.frontends.paddle.cut import cut_before
 from ipu_bridge.frontends.paddle.emitter import OPSET, Emitter
-from ipu_bridge.frontends.paddle.execution_order import Schedule, names
+from ipu_bridge.frontends.paddle.execution_order import ExecutionOrder, names
+from ipu_bridge.frontends.paddle.malformed import operation_fault
 from ipu_bridge.frontends.paddle.program import (
     Block,
     Literal,
@@ -78,15 +79,15 @@ _BOOKKEEPING = frozenset(
 def convert(program: Program, weights: Mapping[str, Array], ends: Sequence[str] = ()) -> ir.Model:
     """With `ends`, those variables are the outputs, and what follows them is not converted."""
     main = Block([], program.main.operations, list(ends) or program.main.results)
-    schedule = Schedule(main)
-    converter = _Converter(program, schedule)
+    order = ExecutionOrder(main)
+    converter = _Converter(program, order)
     inputs = [converter.bind(name, ir.Value()) for name in program.main.arguments]
     for name, data in weights.items():
         weight = converter.bind(name, new_constant(data, name))
         marks.PARAMETER.set(weight, "frozen" if name in program.frozen else "learnt")
     outputs = converter.inline(main)
     if converter.problems:
-        cut = cut_before(converter.failed, program, main, schedule)
+        cut = cut_before(converter.failed, program, main, order)
         advice = (
             f"Compile with outputs={cut} and compute the rest on the host."
             if cut
@@ -99,22 +100,20 @@ def convert(program: Program, weights: Mapping[str, Array], ends: Sequence[str] 
 
 
 class _Converter(Emitter):
-    def __init__(self, program: Program, schedule: Schedule) -> None:
+    def __init__(self, program: Program, order: ExecutionOrder) -> None:
         super().__init__()
         self.problems: list[Problem] = []
         self.failed: list[Operation] = []  # with the branches and loops around them
         self._types = program.types
         self._values: ChainMap[str, Any] = ChainMap()
-        self._schedule = schedule
+        self._order = order
         self.operation = Operation("", [], [], {}, "")
 
     def declared(self, result: int = 0) -> TensorType | None:
         return self._types.get(next(names(self.operation.outputs[result : result + 1]), ""))
 
     def wants(self, result: int) -> bool:
-        return not self._schedule.read.isdisjoint(
-            names(self.operation.outputs[result : result + 1])
-        )
+        return not self._order.read.isdisjoint(names(self.operation.outputs[result : result + 1]))
 
     def bind(self, name: str, value: Any) -> Any:
         """Gives the value Paddle's name and type, unless it has them already."""
@@ -134,7 +133,7 @@ class _Converter(Emitter):
         try:
             for name, value in zip(block.arguments, arguments, strict=True):
                 self.bind(name, value)
-            for operation in self._schedule.needed(block):
+            for operation in self._order.needed(block):
                 known = len(self.problems)
                 self._convert(operation)
                 if len(self.problems) > known:
@@ -149,26 +148,46 @@ class _Converter(Emitter):
             self._apply(operation)
             return
         except Refusal as refusal:
-            cause, way_out = refusal.cause, refusal.way_out
+            self._record(operation, refusal.cause, refusal.way_out)
+        except InternalError:  # from an operation in one of this one's blocks
+            raise
+        except MemoryError:
+            self._record(operation, "the host has too little memory to compile it")
         except Exception as error:
-            # Rules assume a valid operator. An invalid one fails there in any number of ways.
-            cause, way_out = f"it is malformed ({type(error).__name__}: {error})", ""
-            if self.problems:  # or it only stumbled over the stand-in for an earlier failure
-                cause = ""
-        if cause:
-            self.problems.append(Problem(operation.name, operation.type, cause, way_out))
+            if not self.problems:  # otherwise the rule may have met a stand-in for a failed result
+                self._record(operation, f"it is malformed: {self._fault(operation, error)}")
         for name in names(operation.outputs):
             self.bind(name, ir.Value())
+
+    def _record(self, operation: Operation, cause: str, way_out: str = "") -> None:
+        self.problems.append(Problem(operation.name, operation.type, cause, way_out))
+
+    def _fault(self, operation: Operation, error: Exception) -> str:
+        """What is wrong with an operation whose rule crashed. If nothing is, the bug is ours.
+
+        Rules assume a valid operation, so validity is checked only after one has crashed.
+        """
+        if isinstance(error, MalformedProgram):
+            return str(error)
+        if isinstance(error, KeyError):  # rules look modes up in tables
+            for name, given in operation.attributes.items():
+                if isinstance(given, str) and error.args == (given,):
+                    return f"{name}={given!r} is not one of its modes"
+        function = RULES[operation.type]
+        operands = [self._operand(operand) for operand in operation.inputs]
+        if fault := operation_fault(
+            operation.type, function, operands, _attributes(operation, function)
+        ):
+            return fault
+        rule_name = f"{function.__module__}.{function.__name__}"
+        what = f"The rule {rule_name} failed on {operation.type} {operation.name!r}"
+        raise InternalError(what, error) from error
 
     def _apply(self, operation: Operation) -> None:
         function = RULES.get(operation.type)
         if function is None:
             raise Refusal("this Paddle operator is not supported")
-        accepted = _keywords(function)
-        given = {n + "_" * keyword.iskeyword(n): v for n, v in operation.attributes.items()}
-        if unknown := sorted(given.keys() - accepted - _BOOKKEEPING):
-            raise Refusal(f"{unknown[0]}={given[unknown[0]]!r} is not supported")
-        attributes = {name: value for name, value in given.items() if name in accepted}
+        attributes = _attributes(operation, function)
         known = len(self.nodes)
         found = function(self, *map(self._operand, operation.inputs), **attributes)
         if operation.stops_gradient:
@@ -183,6 +202,8 @@ class _Converter(Emitter):
                 if self.wants(index) and not self._is_written_back(operation, output):
                     raise Refusal(f"its result {index} is used, which is not supported")
             elif isinstance(output, list):
+                if isinstance(result, ir.Value) or len(result) != len(output):
+                    raise Refusal(f"its result {index} is not a list of {len(output)} tensors")
                 for name, part in zip(output, result, strict=True):
                     self.bind(name, part)
             elif output is not None:
@@ -202,9 +223,21 @@ class _Converter(Emitter):
         return None if operand is None else self._values[operand]
 
 
+def _attributes(operation: Operation, function: Callable[..., Any]) -> dict[str, Any]:
+    """The operation's attributes as keywords for its rule. One that the rule lacks is refused."""
+    accepted = _keywords(function)
+    given = {
+        f"{name}_" if keyword.iskeyword(name) else name: value
+        for name, value in operation.attributes.items()
+    }
+    if unknown := sorted(given.keys() - accepted - _BOOKKEEPING):
+        raise Refusal(f"{unknown[0]}={given[unknown[0]]!r} is not supported")
+    return {name: value for name, value in given.items() if name in accepted}
+
+
 @functools.cache
 def _keywords(function: Callable[..., Any]) -> frozenset[str]:
-    """Those of a decorator's wrapper, and of the rule inside it."""
+    """The keyword parameters of a rule, with those that a decorator adds to it."""
     signatures = (inspect.signature(function, follow_wrapped=inner) for inner in (False, True))
     parameters = (p for signature in signatures for p in signature.parameters.values())
     return frozenset(p.name for p in parameters if p.kind == p.KEYWORD_ONLY)

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ipu_bridge.frontends.paddle.execution_order import Schedule, names
+from ipu_bridge.frontends.paddle.execution_order import ExecutionOrder, names
 from ipu_bridge.frontends.paddle.program import Block, Operation, Program
 
 
 def cut_before(
-    failed: Iterable[Operation], program: Program, main: Block, schedule: Schedule
+    failed: Iterable[Operation], program: Program, main: Block, order: ExecutionOrder
 ) -> list[str]:
     """The tensors that the host needs for the rest, other than inputs and constants."""
-    operations = schedule.needed(main)
+    operations = order.needed(main)
     users: defaultdict[str, list[Operation]] = defaultdict(list)
     computed = set(program.main.arguments)
     for operation in operations:
-        read, written = schedule.reads(operation), list(names(operation.outputs))
+        read, written = order.reads(operation), list(names(operation.outputs))
         # A name stands for its last value, so an overwritten variable's earlier writers go too.
         for name in (*read, *written):
             users[name].append(operation)
@@ -35,6 +35,6 @@ def cut_before(
                 pending += users.pop(name, ())
 
     computed.difference_update(program.main.arguments)
-    crossing = (name for op in operations if id(op) in tail for name in schedule.reads(op))
+    crossing = (name for op in operations if id(op) in tail for name in order.reads(op))
     wanted = dict.fromkeys([*main.results, *crossing])
     return [name for name in wanted if name in computed and name in program.types]

@@ -16,6 +16,7 @@ import onnx_ir as ir
 from ipu_bridge import _native
 from ipu_bridge.base.dtypes import BOOL, I64, DType
 from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.builder import wrap_axis
 from ipu_bridge.dialect.marks import Origin
 from ipu_bridge.dialect.values import constant, dtype, new_constant, onnx_code, rank
 from ipu_bridge.errors import Refusal
@@ -121,7 +122,7 @@ class Emitter(abc.ABC):
 
     def size(self, x: ir.Value, axis: int) -> ir.Value:
         """One dimension as an int64 tensor of shape [1]; a constant if it is declared."""
-        if x.shape is not None and isinstance(x.shape[axis], int):
+        if x.shape is not None and isinstance(x.shape[wrap_axis(axis, rank(x))], int):
             return self.const([x.shape[axis]], I64)
         return self.op("Shape", x, start=axis, end=axis + 1 or None)
 
@@ -184,6 +185,8 @@ class Emitter(abc.ABC):
         if not isinstance(given, ir.Value):
             return self.const(np.asarray(given).astype(element))
         if (data := constant(given)) is not None:
+            if data.size != 1:
+                raise Refusal(f"it has {data.size} elements where it needs one number")
             return self.const(data.reshape(()).astype(element))
         return self.cast(self.op("Reshape", given, []), element)
 
@@ -193,6 +196,8 @@ class Emitter(abc.ABC):
             return given
         if (data := constant(given)) is None:
             raise Refusal(f"its {what} is computed at run time", f"Give the {what} as a number.")
+        if data.size != 1:
+            raise Refusal(f"its {what} has {data.size} elements instead of one")
         return data.item()
 
 
@@ -200,10 +205,13 @@ def paddle_dtype(given: str | int | None, otherwise: DType | None = None) -> DTy
     """From PIR's name or a legacy code. None and -1 mean `otherwise`."""
     if given is None or given == -1:
         if otherwise is None:
-            raise ValueError("it names no dtype")
+            raise Refusal("it names no dtype")
         return otherwise
-    name = given if isinstance(given, str) else _native.convert_dtype(given, "paddle", "numpy")
-    return np.dtype(name)
+    try:
+        name = given if isinstance(given, str) else _native.convert_dtype(given, "paddle", "numpy")
+        return np.dtype(name)
+    except (TypeError, ValueError, SyntaxError):
+        raise Refusal(f"its dtype {given!r} is not supported") from None
 
 
 def _result_dtype(

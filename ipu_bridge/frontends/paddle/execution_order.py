@@ -27,7 +27,9 @@ class _Plan(NamedTuple):
     size: int  # with every inner block written out
 
 
-class Schedule:
+class ExecutionOrder:
+    """For each block of a program, the operations that must run, in order."""
+
     def __init__(self, main: Block) -> None:
         self.read: set[str] = set()  # by a needed operation, or as a block's result
         self._plans: dict[int, _Plan] = {}

@@ -44,6 +44,8 @@ def attention(
 ) -> tuple[ir.Value, ...]:
     if (past_key is None) != (past_value is None) or (past_key and key_counts):
         raise Refusal("it needs past_key and past_value together, and without nonpad_kv_seqlen")
+    if qk_matmul_output_mode not in range(4):
+        raise Refusal(f"its qk_matmul_output_mode {qk_matmul_output_mode} is not from 0 to 3")
     packed = rank(query) == 3
     query = _by_head(g, query, q_num_heads)
     key, value = _by_head(g, key, kv_num_heads), _by_head(g, value, kv_num_heads)

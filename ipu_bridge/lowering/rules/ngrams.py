@@ -38,6 +38,10 @@ def tf_idf(
     rows = g.unsqueeze(x, [0]) if rank(x) == 1 else x
     batch, _ = dims(rows)
     pools = np.split(np.array(pool_int64s, dtype(x)), ngram_counts)[1:]
+    if sum(len(pool) // n for n, pool in enumerate(pools, 1)) != len(ngram_indexes) or any(
+        len(pool) % n for n, pool in enumerate(pools, 1)
+    ):
+        raise Refusal("its ngram_counts do not divide its pool into one n-gram for each index")
     with g.full_precision():
         columns = []
         for n, pool in enumerate(pools, 1):

@@ -17,7 +17,7 @@ from ipu_bridge.dialect.builder import Builder, wrap_axis
 from ipu_bridge.dialect.values import constant, dims, dtype, is_trainable, operands, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.idioms.norms import layer_norm, standardize_groups
-from ipu_bridge.lowering.registry import Context, rule
+from ipu_bridge.lowering.registry import Context, need_rank, rule
 from ipu_bridge.lowering.rules.reductions import length
 
 Results = tuple[ir.Value, ...]
@@ -192,6 +192,7 @@ def group_normalization(
 def instance_normalization(
     g: Context, x: ir.Value, scale: ir.Value, bias: ir.Value, *, epsilon: float = 1e-5
 ) -> ir.Value:
+    need_rank(x, 2)
     return standardize_groups(g, x, scale, bias, dims(x)[1], epsilon)
 
 
@@ -250,6 +251,7 @@ def local_response_normalization(
     """The window over channels is a pooling, with the channels as an image's rows."""
     if 0 in dims(x):
         return x
+    need_rank(x, 2)
     batch, channels, *rest = dims(x)
     with g.full_precision():
         wide = _widened(g, x)

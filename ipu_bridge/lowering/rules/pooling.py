@@ -136,6 +136,8 @@ def _need_elements(windows: Sequence[Window]) -> None:
 
 
 def _norm(g: Context, x: ir.Value, p: int, add_up: Callable[[ir.Value], ir.Value]) -> ir.Value:
+    if p == 0:
+        raise Refusal("its p is 0, which gives no norm")
     with g.full_precision():  # powers overflow float16 long before the norm does
         if p == 2:
             return length(g, add_up(g.mul(x, x)))

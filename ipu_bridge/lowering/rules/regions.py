@@ -13,7 +13,7 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import BOOL, F32
 from ipu_bridge.dialect.values import constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
-from ipu_bridge.lowering.registry import Context, rule
+from ipu_bridge.lowering.registry import Context, need_rank, rule
 from ipu_bridge.lowering.rules.sampling import (
     Tap,
     as_index,
@@ -259,6 +259,8 @@ def deform_conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> ir.Value:
+    need_rank(x, 3)
+    need_rank(weight, 3, "weight")
     (batch, channels, *sizes), (filters, depth, *kernel) = dims(x), dims(weight)
     count, area = len(sizes), math.prod(kernel)
     if depth * group != channels or list(kernel_shape or kernel) != kernel or len(kernel) != count:

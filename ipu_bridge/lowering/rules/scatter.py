@@ -12,7 +12,7 @@ from ipu_bridge.base.dtypes import BOOL, F32, I32, I64, Array, Dims
 from ipu_bridge.dialect.builder import wrap_axis
 from ipu_bridge.dialect.values import constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
-from ipu_bridge.lowering.registry import Context, rule
+from ipu_bridge.lowering.registry import Context, need_rank, rule
 from ipu_bridge.lowering.rules.indexing import element_axis, flat_positions, wrapped_indices
 
 _REDUCTIONS = {"add": "sum", "mul": "mul", "max": "max", "min": "min"}
@@ -92,6 +92,7 @@ def scatter_elements(
 def scatter_nd(
     g: Context, x: ir.Value, indices: ir.Value, updates: ir.Value, *, reduction: str = "none"
 ) -> ir.Value:
+    need_rank(indices, 1, "index tensor")
     *batch, depth = dims(indices)
     indexed, row = dims(x)[:depth], dims(x)[depth:]
     if depth > rank(x) or dims(updates) != (*batch, *row):
@@ -173,6 +174,8 @@ def col2im(
     spatial = len(image)
     gaps, steps = dilations or [1] * spatial, strides or [1] * spatial
     pads = pads or [0] * 2 * spatial
+    if any(step < 1 for step in steps):
+        raise Refusal(f"its strides {list(steps)} are not all positive")
     counts = [
         (size + pads[i] + pads[i + spatial] - gaps[i] * (block[i] - 1) - 1) // steps[i] + 1
         for i, size in enumerate(image)

@@ -20,6 +20,8 @@ _NEARLY_CERTAIN = -(2**-10)  # from this log-probability on, two terms of the se
 def softmax_of_flattened(g: Context, x: ir.Value, *, axis: int = 1) -> ir.Value:
     """Before opset 13, the axes from `axis` on count as one."""
     axis = wrap_axis(axis, rank(x))
+    if g.is_exported and axis == rank(x) - 1 and g.node.op_type != "Hardmax":
+        return g.op(g.node.op_type, x, axis=axis)  # a second refinement would round differently
     rows = g.reshape(x, (*dims(x)[:axis], math.prod(dims(x)[axis:])))
     return g.reshape(softmax(g, rows), dims(x))
 

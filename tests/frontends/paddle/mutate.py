@@ -1,4 +1,4 @@
-"""Damage saved models in seeded ways; each must compile or raise `ipu_bridge.Error`.
+"""Damage saved models in seeded ways; each must compile or be refused as the user's fault.
 
     python -m tests.frontends.paddle.mutate COUNT
 
@@ -18,8 +18,10 @@ from collections import Counter
 from pathlib import Path
 
 import ipu_bridge.compiler
+from ipu_bridge.errors import CompileError, FileError, InputError, OptionError
 
 SAVED = Path(__file__).with_name("saved")
+USERS_FAULTS = (CompileError, FileError, InputError, OptionError)
 MEMORY_CAP = 2 * 2**30
 HUGE = [0, -1, -7, 2**20, 2**31 - 1, 2**31, 2**62, 2**64, 10**400]
 
@@ -77,7 +79,7 @@ def main(count):
             try:
                 ipu_bridge.compile(folder, input_shapes={"x": (2, 2, 4, 4)})
                 outcomes["compiled"] += 1
-            except ipu_bridge.Error as error:
+            except USERS_FAULTS as error:
                 outcomes[type(error).__name__] += 1
             except Exception:
                 outcomes["crashed"] += 1

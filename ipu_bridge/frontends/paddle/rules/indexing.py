@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import I64
 from ipu_bridge.dialect import values
+from ipu_bridge.dialect.builder import wrap_axis
 from ipu_bridge.dialect.values import rank
 from ipu_bridge.frontends.paddle.emitter import Emitter, Ints
 from ipu_bridge.frontends.paddle.registry import legacy, rule
@@ -54,7 +55,7 @@ def spans(
             end = g.op("Where", g.op("Less", step, 0), g.vector(backward), g.vector(end))
         elif step < 0:
             end = _backward_end(g, g.size(x, axis), start, end)
-        found.append(Span(axis % rank(x), start, end, step, single))
+        found.append(Span(wrap_axis(axis, rank(x)), start, end, step, single))
     return found
 
 

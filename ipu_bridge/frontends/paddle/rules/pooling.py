@@ -39,7 +39,9 @@ def pool(
 ) -> ir.Value:
     """With `adaptive`, the kernel size is the size of the result."""
     kernel = g.ints(kernel_size if size is None else size, "kernel size")
-    is_max = {"max": True, "avg": False, "lp": False}[pooling_type]
+    if pooling_type not in ("max", "avg", "lp"):
+        raise Refusal(f"pooling_type={pooling_type!r} is not supported")
+    is_max = pooling_type == "max"
     if global_pooling or (adaptive and set(kernel) == {1}):
         return g.op("GlobalMaxPool" if is_max else "GlobalAveragePool", x)
     if adaptive:

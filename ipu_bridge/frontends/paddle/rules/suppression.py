@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -28,7 +29,7 @@ class _Limits:
 @rule(_CONVERTED, "multiclass_nms", "matrix_nms", "nms", "generate_proposals")
 def suppress(
     g: Emitter,
-    *operands: ir.Value,
+    *operands: Any,  # tensors, of which the last may be omitted
     score_threshold: float = 0.0,
     nms_top_k: int = -1,
     keep_top_k: int = -1,
