@@ -25,6 +25,15 @@ _IR_VERSION = 9
 _INLINE_BYTES = 1024
 
 
+class _Session(ort.InferenceSession):  # type: ignore[misc]
+    def _validate_input(self, feed_input_names: Sequence[str]) -> None:
+        """Skipped, because the run itself fails on a missing input.
+
+        ONNX Runtime searches a list for each input at every run. In training every weight is an
+        input, so that time would grow with the square of their number.
+        """
+
+
 class StandardGraph:
     """A graph in standard ONNX, written node by node. Values are referred to by name."""
 
@@ -126,7 +135,7 @@ class StandardGraph:
         if self._referenced:
             values = [ort.OrtValue.ortvalue_from_numpy(a) for a in self._referenced.values()]
             options.add_external_initializers(list(self._referenced), values)
-        return ort.InferenceSession(
+        return _Session(
             self._model.SerializeToString(),
             options,
             providers=["CPUExecutionProvider"],

@@ -1,6 +1,7 @@
 """`StandardGraph` merges what is repeated, and nothing else."""
 
 import numpy as np
+import pytest
 
 from ipu_bridge.base.dtypes import F32, I32
 from ipu_bridge.dialect.standard import StandardGraph
@@ -45,3 +46,11 @@ def test_a_repeated_node_is_merged_but_each_output_has_its_own_array():
     assert_close(np.stack(negated), np.stack([-X] * 3), 0)
     assert_close(same, X, 0)
     assert len({array.ctypes.data for array in (*negated, same, X)}) == 5
+
+
+def test_a_run_with_a_missing_input_fails():
+    graph = StandardGraph()
+    x, y = graph.input(F32, X.shape), graph.input(F32, X.shape)
+    total = graph.output(graph.op("Add", x, y), F32, X.shape)
+    with pytest.raises(Exception, match=f"Missing Input: {y}"):
+        graph.session().run([total], {x: X})
