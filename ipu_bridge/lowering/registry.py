@@ -102,6 +102,7 @@ class Rule:
         return frozenset(p.name for p in parameters if p.kind in named)
 
     def apply(self, g: Context, inputs: Sequence[Item], attrs: Mapping[str, Any]) -> list[Item]:
+        """Call the rule, and return its results as a list. An unknown attribute is refused."""
         if unknown := sorted(attrs.keys() - self._keywords):
             raise Refusal(f"the attribute {unknown[0]}={attrs[unknown[0]]!r} is not supported")
         results = self.function(g, *inputs, **attrs)

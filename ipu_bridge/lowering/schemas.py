@@ -49,7 +49,7 @@ def function_body(
     inputs: Inputs,
     attrs: Mapping[str, ir.Attr],
 ) -> ir.Function | None:
-    """The operator written in simpler ones, with the schema's defaults as the function's."""
+    """ONNX's definition of the operator in simpler ones, with the schema's default attributes."""
 
     def closest(versions: Sequence[int]) -> int:
         return max((v for v in versions if v <= opset), default=min(versions))
@@ -132,6 +132,7 @@ def _infer(
 
 
 def static_type(value: ir.Value) -> tuple[DType, Dims] | None:
+    """A value's dtype and shape, if it is declared as a tensor of a static shape."""
     if (
         isinstance(value.type, ir.TensorType)
         and value.shape is not None
@@ -144,6 +145,7 @@ def static_type(value: ir.Value) -> tuple[DType, Dims] | None:
 def run_on_constants(
     definition: defs.OpSchema, node: ir.Node, inputs: Inputs, attrs: Mapping[str, ir.Attr]
 ) -> list[Array | None]:
+    """Evaluate a node whose inputs are all constants, with ONNX Runtime."""
     probe = _probe(node, inputs, attrs)
     constants = [
         numpy_helper.from_array(data, name)

@@ -84,11 +84,12 @@ def specialize(
             source_names(value).append(declared.name)
         if 0 not in dims(value):
             graph.outputs.append(value)
-    _check_kept(options.keep_fp32, sweep.seen)
+    _check_keep_fp32(options.keep_fp32, sweep.seen)
     return graph, inputs, outputs, sweep.layers
 
 
 def host_dtype(value: ir.Value, role: str) -> DType:
+    """The dtype of a model input or output. One that cannot reach the device is refused."""
     if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.UNDEFINED:
         cause = "it is not declared as a tensor, and only tensors go to and from the IPU"
     elif dtype(value) not in HOST_DTYPES:
@@ -100,32 +101,35 @@ def host_dtype(value: ir.Value, role: str) -> DType:
 
 
 def chosen_outputs(graph: ir.Graph, names: Collection[str]) -> list[ir.Value]:
+    """The named tensors, or the graph's own outputs if none is named."""
     if not names:
         return list(graph.outputs)
     produced = (value for node in graph for value in node.outputs)
     known = {v.name: v for v in (*graph.inputs, *graph.initializers.values(), *produced) if v.name}
     for name in names:
         if name not in known:
-            raise OptionError(f"outputs: the model has no tensor {name!r}.{_near(name, known)}")
+            raise OptionError(
+                f"outputs: the model has no tensor {name!r}.{_suggestion(name, known)}"
+            )
     return [known[name] for name in dict.fromkeys(names)]
 
 
 def _as_output(declared: ir.Value, item: Item) -> ir.Value:
-    """Refuses a result that is no tensor, or of a dtype that cannot leave the device."""
+    """Refuse an output that is not a tensor, or whose dtype cannot leave the device."""
     tensor = item if isinstance(item, ir.Value) else ir.Value()
     host_dtype(ir.Value(name=declared.name, type=tensor.type), "output")
     return tensor
 
 
-def _check_kept(kept: Iterable[str], seen: Collection[Origin]) -> None:
-    """A misspelt name would silently leave its node in half precision."""
+def _check_keep_fp32(kept: Iterable[str], seen: Collection[Origin]) -> None:
+    """Refuse an unknown name in `keep_fp32`, which would silently leave its node in fp16."""
     known = {part for origin in seen for part in origin}
     for name in kept:
         if name not in known and name not in OPERATORS and not defs.has(name):
             cause = f"{name!r} is neither a node of the model nor an operator type"
-            raise OptionError(f"keep_fp32: {cause}.{_near(name, known)}")
+            raise OptionError(f"keep_fp32: {cause}.{_suggestion(name, known)}")
 
 
-def _near(name: str, known: Iterable[str]) -> str:
+def _suggestion(name: str, known: Iterable[str]) -> str:
     matches = difflib.get_close_matches(name, list(known), n=3)
     return f" The closest: {', '.join(map(repr, matches))}." if matches else ""

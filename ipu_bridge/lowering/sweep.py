@@ -29,21 +29,26 @@ _MAX_DEPTH = 64  # of functions and subgraphs inside each other
 
 
 class _Abandoned(Exception):
-    """A subgraph has no results, for reasons that are already on record."""
+    """A node or subgraph has no results because of a problem that is already recorded."""
 
 
 @dataclass(frozen=True)
 class _Scope:
+    """The function or subgraph that is being inlined, or the main graph."""
+
     opsets: Mapping[str, int]
     arguments: Mapping[str, ir.Attr] = field(default_factory=dict)  # of the enclosing function
     callers: tuple[Origin, ...] = ()
     prefix: str = ""  # of the names of nodes inside a function
-    builtin: bool = False  # inside ONNX's own definition of an operator: not the user's nodes
+    builtin: bool = False  # inside ONNX's definition of an operator, whose nodes the user never saw
     depth: int = 0
 
 
 class Sweep(Context):
-    """Lowers source nodes into `graph`, going on after a failure so as to report them all."""
+    """Lowers source nodes into `graph`, and owns the map from source values to lowered ones.
+
+    It goes on after a node is refused, so that one error can list every problem.
+    """
 
     def __init__(self, source: ir.Model, graph: ir.Graph, strict: bool = False) -> None:
         super().__init__(graph)
@@ -52,8 +57,8 @@ class Sweep(Context):
         self._source = source
         self._scope = _Scope(source.opset_imports)
         self._items: dict[ir.Value, Item] = {}
-        self._unknown: set[ir.Value] = set()  # source values lost to a failure
-        self._stand_ins: set[ir.Value] = set()  # typed results of nodes that failed
+        self._unknown: set[ir.Value] = set()  # results of failed nodes whose types are unknown
+        self._stand_ins: set[ir.Value] = set()  # typed placeholders for failed nodes' results
         self._problems: list[Problem] = []
         self._failed: set[ir.Node] = set()
         self._visits = 0
@@ -106,7 +111,7 @@ class Sweep(Context):
         return [self._lookup(value) for value in body.outputs]
 
     def _origins(self, node: ir.Node) -> tuple[Origin, ...]:
-        """A frontend that translates another format has noted its own operator."""
+        """The names to report a node by. The operator that a frontend translated comes first."""
         name = node.name or next((value.name for value in node.outputs if value.name), "")
         return (*(marks.ORIGINS.get(node) or ()), Origin(self._scope.prefix + name, node.op_type))
 
@@ -193,7 +198,7 @@ class Sweep(Context):
     def _by_definition(
         self, definition: defs.OpSchema, inputs: Sequence[Any], attrs: Mapping[str, ir.Attr]
     ) -> Sequence[Item]:
-        """Without a rule: ONNX's own function body, or else its value on constants."""
+        """Lower an operator that has no rule, by ONNX's function body or by folding constants."""
         node = self.node
         if any(isinstance(item, list) for item in inputs):
             raise rules.no_rule(node.op_type)
@@ -256,6 +261,7 @@ class Sweep(Context):
         return list(attribute.value) if isinstance(attribute.value, tuple) else attribute.value
 
     def _bind(self, node: ir.Node, results: Sequence[Item]) -> None:
+        """Record a node's lowered results, with their source names and layers."""
         if any(map(self.wants, range(len(results), len(node.outputs)))):
             raise Refusal(f"only its first {len(results)} result(s) can be computed")
         name, op_type = self.origins[0]
@@ -302,5 +308,5 @@ class Sweep(Context):
 
 
 def _widened(data: Array) -> Array:
-    """The device has no bfloat16, and float32 holds each of its values."""
+    """Convert bfloat16, which the device lacks, to float32, which holds all its values."""
     return data.astype(F32) if data.dtype == BF16 else data

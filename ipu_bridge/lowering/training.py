@@ -13,12 +13,14 @@ from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.rewrite import rewrite
 from ipu_bridge.dialect.values import attributes, constant, dims, onnx_code, operands
 
-# From the model's outputs to its loss. It appends inputs for labels to the builder's graph.
+# Builds the loss from the model's outputs, and appends inputs for the labels to the graph.
 Objective = Callable[[Builder, Sequence[ir.Value]], ir.Value]
 
 
 @dataclass(frozen=True)
 class Training:
+    """Which weights a graph trains, against which loss, and in which mode."""
+
     variables: Collection[str]  # the source's initializers that change: weights and statistics
     objective: Objective | None = None
     evaluating: bool = False  # BatchNorm and Dropout then behave as in inference
@@ -27,12 +29,13 @@ class Training:
 
 def differentiable_forms(graph: ir.Graph) -> None:
     """Rewrite what PopART runs, but cannot differentiate or misreads in a training graph."""
-    rewrite(graph, _as_gathers)
-    rewrite(graph, _with_true_slopes)
-    rewrite(graph, _cast_truth_values)
+    rewrite(graph, _pad_with_gathers)
+    rewrite(graph, _avoid_wrong_gradients)
+    rewrite(graph, _cast_boolean_constants)
 
 
-def _as_gathers(g: Builder, node: ir.Node) -> ir.Value | None:
+def _pad_with_gathers(g: Builder, node: ir.Node) -> ir.Value | None:
+    """Write reflect and edge padding as Gathers, which PopART can differentiate."""
     x, mode = operands(node)[0], attributes(node).get("mode")
     if node.op_type != "Pad" or mode in (None, "constant"):
         return None
@@ -42,18 +45,25 @@ def _as_gathers(g: Builder, node: ir.Node) -> ir.Value | None:
     return x
 
 
-def _with_true_slopes(g: Builder, node: ir.Node) -> ir.Value | None:
+def _avoid_wrong_gradients(g: Builder, node: ir.Node) -> ir.Value | None:
+    """Rewrite the nodes for which PopART would compute a wrong gradient."""
     x = operands(node)[0]
-    if node.op_type in ("Max", "Min") and x is node.inputs[1]:  # both would get the gradient
+    if (
+        node.op_type in ("Max", "Min") and x is node.inputs[1]
+    ):  # each operand would get the gradient
         return x
-    # PopART tells the two sides apart by the sign of the result.
+    # PopART picks LeakyRelu's slope by the sign of its result, which needs a positive alpha.
     if node.op_type == "LeakyRelu" and (alpha := attributes(node).get("alpha", 0.01)) <= 0:
         return g.sub(g.op("Relu", x), g.mul(g.op("Relu", g.op("Neg", x)), alpha))
     return None
 
 
-def _cast_truth_values(g: Builder, node: ir.Node) -> None:
-    """Constants become Constant nodes, and PopART reads a boolean one four bytes at a time."""
+def _cast_boolean_constants(g: Builder, node: ir.Node) -> None:
+    """Store boolean constants as int32, behind a Cast.
+
+    In a training graph, constants become Constant nodes, and PopART reads a boolean one four bytes
+    at a time.
+    """
     for index, value in enumerate(node.inputs):
         if (data := constant(value)) is not None and data.dtype == BOOL:
             cast = g.emit(

@@ -20,7 +20,7 @@ _EXACT_TERMS = 256  # this many products of two bytes add up to less than 2**24
 
 
 def wrap(g: Builder, x: ir.Value, element: DType) -> ir.Value:
-    """Into the range of an 8- or 16-bit type: what Cast does outside it is not documented."""
+    """Wrap into the range of an 8- or 16-bit type, since Cast is undefined outside it."""
     lowest, span = np.iinfo(element).min, 2 ** (8 * element.itemsize)
     if not lowest:
         return g.op("Mod", x, span, fmod=0)
@@ -28,7 +28,7 @@ def wrap(g: Builder, x: ir.Value, element: DType) -> ir.Value:
 
 
 def flip_sign_bit(g: Builder, x: ir.Value) -> ir.Value:
-    """Maps the order of uint32 onto that of int32, and back."""
+    """Map the order of uint32 onto that of int32, or back."""
     return g.add(x, _LOWEST)
 
 
@@ -47,7 +47,10 @@ def split_low(g: Builder, x: ir.Value, base: int) -> tuple[ir.Value, ir.Value]:
 
 
 def unsigned_quotient(g: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
-    """Half the dividend fits int32, and twice its quotient is at most one short."""
+    """Divide uint32 bits with int32 operators.
+
+    Half the dividend fits int32, and twice its quotient is at most 1 below the true one.
+    """
     half, _ = split_low(g, a, 2)
     half = g.where(g.op("Less", a, 0), flip_sign_bit(g, half), half)
     estimate = g.where(g.op("Less", b, 0), 0, g.mul(g.div(half, b), 2))
@@ -57,7 +60,7 @@ def unsigned_quotient(g: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
 
 
 def power(g: Builder, base: ir.Value, exponent: ir.Value, *, signed: bool = True) -> ir.Value:
-    """By repeated squaring. A negative exponent gives the reciprocal, truncated."""
+    """Raise to a power by repeated squaring. A negative exponent truncates the reciprocal."""
     known = constant(exponent)
     is_natural = known is not None and known.min() >= 0
     bits = int(known.max()).bit_length() if known is not None and is_natural else 32
@@ -77,7 +80,7 @@ def power(g: Builder, base: ir.Value, exponent: ir.Value, *, signed: bool = True
 
 
 def matmul(g: Builder, a: ir.Value, b: ir.Value) -> ir.Value:
-    """Long multiplication on bytes, whose partial sums float32 holds exactly."""
+    """Multiply int32 matrices byte by byte, so that float32 holds each partial sum exactly."""
     inner = dims(a)[-1]
     chunks = -(-inner // _EXACT_TERMS)
     length = -(-inner // chunks)
@@ -110,7 +113,7 @@ def total(g: Builder, op_type: str, x: ir.Value, axes: Sequence[int]) -> ir.Valu
 
 
 def _bytes(g: Builder, x: ir.Value) -> list[ir.Value]:
-    """Digits in base 256, the lowest first and only as many as needed. The last has the sign."""
+    """Split into as few base-256 digits as needed, the lowest first. The last is signed."""
     known, producer = constant(x), x.producer()
     count = 4
     if known is not None:

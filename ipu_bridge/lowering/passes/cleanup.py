@@ -17,7 +17,10 @@ def remove_dead_nodes(graph: ir.Graph) -> None:
 
 
 def merge_duplicates(graph: ir.Graph) -> None:
-    """Constants are merged when they are views of the same memory; weights are never compared."""
+    """Merge nodes that compute the same, and constants that are views of the same memory.
+
+    The contents of weights are never compared, because that would be slow.
+    """
     constants: dict[Hashable, ir.Value] = {}
     merged: dict[ir.Value, ir.Value] = {}
     nodes: dict[Hashable, ir.Node] = {}

@@ -24,22 +24,25 @@ from ipu_bridge.lowering.passes.half_range import nodes_needing_range
 
 
 def to_half(graph: ir.Graph, keep: Collection[str] = ()) -> None:
-    """`keep` holds names of source nodes, and operator types of the source or the dialect."""
+    """Convert to float16, except the nodes that need float32 or that `keep` names.
+
+    `keep` holds names of source nodes, and operator types of the source or the dialect.
+    """
     kept = frozenset(keep)
     full = nodes_needing_range(graph)
     for node in graph:
         labels = {node.op_type, *(part for origin in origins(node) for part in origin)}
         if is_pinned(node) or not kept.isdisjoint(labels):
             full.add(node)
-    conversion = _Conversion(full, _wanted_in_full(graph, full))
+    conversion = _Conversion(full, _needed_in_float32(graph, full))
     for value in graph.inputs:
         if dtype(value) == F32 and value not in conversion.wanted:
             retype(value, F16)
     rewrite(graph, conversion.node)
 
 
-def _wanted_in_full(graph: ir.Graph, full: set[ir.Node]) -> set[ir.Value]:
-    """Values on their way, unchanged, to a float32 node or to an integer: not to be rounded."""
+def _needed_in_float32(graph: ir.Graph, full: set[ir.Node]) -> set[ir.Value]:
+    """The values that must not be rounded: they reach a float32 node or an integer unchanged."""
     wanted: set[ir.Value] = set()
     for node in reversed(graph):
         to_integer = node.op_type == "Cast" and dtype(node.outputs[0]).kind in "iu"
@@ -50,6 +53,8 @@ def _wanted_in_full(graph: ir.Graph, full: set[ir.Node]) -> set[ir.Value]:
 
 
 class _Conversion:
+    """Gives each node its float dtype. A value that needs converting is converted once."""
+
     def __init__(self, full: set[ir.Node], wanted: set[ir.Value]) -> None:
         self._full = full
         self.wanted = wanted
@@ -64,7 +69,9 @@ class _Conversion:
             for index, value in enumerate(node.inputs)
             if value is not None and role(index) == DATA and dtype(value).kind == "f"
         }
-        element = F32 if node in self._full or self._only_passes_on(node, floats.values()) else F16
+        element = (
+            F32 if node in self._full or self._only_moves_float32(node, floats.values()) else F16
+        )
         for index, value in floats.items():
             if dtype(value) != element:
                 node.replace_input_with(index, self._as(g, value, element))
@@ -73,8 +80,11 @@ class _Conversion:
                 retype(value, element)
         return None
 
-    def _only_passes_on(self, node: ir.Node, floats: Collection[ir.Value]) -> bool:
-        """A table is not kept in float32 for this, since it would cost twice the memory."""
+    def _only_moves_float32(self, node: ir.Node, floats: Collection[ir.Value]) -> bool:
+        """Whether the node only moves float32 data to a reader that needs float32.
+
+        A constant table does not count, because float32 would double its memory.
+        """
         computed = [value for value in floats if constant(value) is None]
         moves = node.op_type in MOVEMENT and not self.wanted.isdisjoint(node.outputs)
         return moves and bool(computed) and all(dtype(value) == F32 for value in computed)
@@ -91,6 +101,6 @@ class _Conversion:
             data = constant(value)
             if data is None:
                 self._converted[value] = g.cast(value, element)
-            else:  # the conversion saturates, which is what clamps a mask
+            else:  # the conversion saturates, so a huge mask value stays finite
                 self._converted[value] = g.const(converted(data, element), name=value.name)
         return self._converted[value]

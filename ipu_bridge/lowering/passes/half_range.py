@@ -44,6 +44,7 @@ def nodes_needing_range(graph: ir.Graph) -> set[ir.Node]:
 
 
 def _integer_arithmetic(graph: ir.Graph, masking: set[ir.Node]) -> set[ir.Node]:
+    """The nodes that compute only on integers that were cast to float32."""
     found: set[ir.Node] = set()
     values: set[ir.Value] = set()
     for node in graph:
@@ -68,6 +69,7 @@ def _keeps_magnitude(node: ir.Node) -> bool:
 
 
 def feeding_only_softmax(graph: ir.Graph) -> set[ir.Node]:
+    """The nodes whose results reach only a Softmax, as an attention mask does."""
     found: set[ir.Node] = set()
     for node in reversed(graph):
         if node.op_type in _PASS_MASKS_ON and all(
@@ -132,6 +134,7 @@ def _finite_range(data: Array) -> tuple[float, float]:
 
 
 def _overflows(op_type: str, index: int, low: float, high: float, feeds_softmax: bool) -> bool:
+    """Whether a constant is too large for float16, and clamping it would change results."""
     is_floor = op_type == "Max" or (op_type, index) == ("Clip", 1)
     is_ceiling = op_type == "Min" or (op_type, index) == ("Clip", 2)
     below = low < -HALF_MAX and not (is_floor or feeds_softmax)
@@ -140,7 +143,10 @@ def _overflows(op_type: str, index: int, low: float, high: float, feeds_softmax:
 
 
 def _underflows(node: ir.Node, index: int, data: Array, largest: float, sensitive: bool) -> bool:
-    """Small entries beside large ones, and small biases, are lost without harm."""
+    """Whether a constant is too small for float16 in a place where that matters.
+
+    Small entries beside large ones, and small biases, can be lost without harm.
+    """
     if (node.op_type, index) == ("Div", 1):
         return bool(((data != 0) & (np.abs(data) < _SMALLEST_NORMAL)).any())
     is_epsilon = sensitive and data.min() == data.max()

@@ -44,7 +44,7 @@ def legalize(graph: ir.Graph) -> None:
 
 def _legalize_node(g: Builder, node: ir.Node) -> _Results | None:
     op_type, inputs, attrs = node.op_type, node.inputs, attributes(node)
-    if op_type == "Cast":  # from any dtype, the int64 of positions included
+    if op_type == "Cast":  # it takes any dtype, even the int64 indices of ArgMax
         return None
     element = _data_dtype(op_type, inputs)
     if op_type == "Pad" and element != F32 and len(operands(node)) == 3:
@@ -71,6 +71,7 @@ def _emit(g: Builder, op_type: str, inputs: _Inputs, attrs: _Attributes) -> _Res
 
 
 def _detour(g: Builder, op_type: str, inputs: _Inputs, attrs: _Attributes) -> _Results:
+    """Compute an operator in a dtype that PopART takes for it."""
     element = _data_dtype(op_type, inputs)
     if op_type == "Clip":
         return [_clip(g, *inputs)]
@@ -102,7 +103,7 @@ def _through(
     before: Callable[[ir.Value], ir.Value] = lambda x: x,
     after: Callable[[ir.Value], ir.Value] = lambda y: y,
 ) -> _Results:
-    """Compute in `carrier`. Truth values and positions come back as they are."""
+    """Compute in the dtype `carrier` and cast back. Boolean and index results are not cast."""
     element, role = _data_dtype(op_type, inputs), OPERATORS[op_type].role
     carried = [
         before(g.cast(x, carrier)) if x and role(i) == DATA else x for i, x in enumerate(inputs)
@@ -133,7 +134,7 @@ def _int32(g: Builder, op_type: str, inputs: _Inputs, attrs: _Attributes) -> _Re
             product = integers.matmul(g, x, right)
             return [g.add(product, inputs[2]) if any(inputs[2:]) else product]
         case "Resize" if attrs.get("mode") != "linear":
-            # It only moves values, and float32 holds either half of one.
+            # Nearest resizing only moves values, and float32 holds each 16-bit half exactly.
             high, low = (
                 _through(g, F32, op_type, [half, *inputs[1:]], attrs)[0]
                 for half in integers.split_low(g, x, 2**16)
@@ -187,7 +188,11 @@ def _fitted(g: Builder, number: ir.Value, element: DType) -> ir.Value:
 
 
 def _pad_with_value(g: Builder, inputs: _Inputs, attrs: _Attributes) -> _Results:
-    """ONNX wants the value in the data's dtype and PopART in float32, so none can be given."""
+    """Pad by concatenation, for data other than float32.
+
+    ONNX needs the pad value in the dtype of the data and PopART needs it in float32, so no Pad with
+    a value suits both.
+    """
     x, pads, value = inputs
     if scalar(value) == 0 or attrs.get("mode", "constant") != "constant":
         return _emit(g, "Pad", [x, pads], attrs)

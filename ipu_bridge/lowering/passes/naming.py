@@ -19,26 +19,26 @@ from ipu_bridge.lowering.passes.half_range import feeding_only_softmax
 
 
 def finalize_names(graph: ir.Graph, outputs: Sequence[str]) -> None:
-    """Source names are kept wherever they are unique and PopART allows them."""
+    """Name every value and node, keeping the source's names where PopART allows them."""
     _give_outputs_their_own_nodes(graph, outputs)
-    wishes = {value: value.name or "input" for value in graph.inputs}
-    wishes.update(zip(graph.outputs, outputs, strict=True))
+    preferred = {value: value.name or "input" for value in graph.inputs}
+    preferred.update(zip(graph.outputs, outputs, strict=True))
     constants = dict.fromkeys(
         v for node in graph for v in operands(node) if v.const_value is not None
     )
-    results = [(node, value) for node in graph for value in node.outputs if value not in wishes]
-    # Real names go first, so that an invented one never takes the place of one.
-    wishes.update((value, value.name) for value in constants if value.name)
-    wishes.update((value, source_names(value)[0]) for _, value in results if source_names(value))
+    results = [(node, value) for node in graph for value in node.outputs if value not in preferred]
+    # Source names are assigned first, so that a generated name never displaces one.
+    preferred.update((value, value.name) for value in constants if value.name)
+    preferred.update((value, source_names(value)[0]) for _, value in results if source_names(value))
     for node, value in results:
-        wishes.setdefault(value, f"{origins(node)[0].name}/{node.op_type}")
+        preferred.setdefault(value, f"{origins(node)[0].name}/{node.op_type}")
     for value in constants:
-        wishes.setdefault(value, "constant")
+        preferred.setdefault(value, "constant")
 
     value_name, node_name = UniqueNames(), UniqueNames()
-    for value, wish in wishes.items():
-        reserved = any(part in wish for part in RESERVED_NAME_PARTS)
-        value.name = value_name(re.sub("_+", ".", wish) if reserved else wish)
+    for value, name in preferred.items():
+        reserved = any(part in name for part in RESERVED_NAME_PARTS)
+        value.name = value_name(re.sub("_+", ".", name) if reserved else name)
     for value in constants:
         graph.register_initializer(value)
     for node in graph:
@@ -62,7 +62,7 @@ def locate_layers(graph: ir.Graph, layers: Sequence[Layer]) -> tuple[Layer, ...]
 
 
 def _give_outputs_their_own_nodes(graph: ir.Graph, names: Sequence[str]) -> None:
-    """An output may be an input, a constant, or the same value as another output."""
+    """Add an Identity for an output that is an input, a constant or another output."""
     seen: set[ir.Value] = set()
     for index, (value, name) in enumerate(zip(graph.outputs, names, strict=True)):
         if value.producer() is None or value in seen:

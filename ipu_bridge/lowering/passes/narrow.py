@@ -50,6 +50,8 @@ def narrow(graph: ir.Graph) -> None:
 
 
 class _Narrowing:
+    """Narrows nodes and their constants. A shared constant is converted once."""
+
     def __init__(self) -> None:
         self._done: dict[ir.Value, ir.Value] = {}
 
@@ -77,7 +79,7 @@ class _Narrowing:
             if operand is None or role in (STATIC_INTS, STATIC_FLOATS):
                 continue
             if role == DATA and node.op_type in ("Max", "Min"):
-                operand = _loosened_bound(g, operand, node.op_type)
+                operand = _clamped_bound(g, operand, node.op_type)
             if stored(operand) is not None:
                 operand = self.constant(g, operand)
             operand = g.cast(operand, I32) if role == INDICES else operand
@@ -91,8 +93,12 @@ class _Narrowing:
         return None
 
 
-def _loosened_bound(g: Builder, value: ir.Value, op_type: str) -> ir.Value:
-    """Exporters write "no bound" as the largest 64-bit number; the largest 32-bit one does too."""
+def _clamped_bound(g: Builder, value: ir.Value, op_type: str) -> ir.Value:
+    """Clamp a 64-bit bound of Max or Min to 32 bits.
+
+    Exporters write "no bound" as the largest 64-bit number, and the largest 32-bit number has the
+    same effect.
+    """
     data = constant(value)
     if data is None or data.dtype not in (I64, F64) or data.size != 1:
         return value
@@ -104,6 +110,7 @@ def _loosened_bound(g: Builder, value: ir.Value, op_type: str) -> ir.Value:
 
 
 def _cast_positions(g: Builder, node: ir.Node) -> list[ir.Value] | None:
+    """Cast the int64 indices from ArgMax, ArgMin and TopK to int32."""
     if node.op_type not in POSITION_OUTPUTS:
         return None
     results = g.multi(node.op_type, *node.inputs, **attributes(node))

@@ -16,16 +16,21 @@ _PIECES_PER_LIMIT = 3  # smaller pieces pack better, and leave room for their te
 
 
 def split_large_weights(graph: ir.Graph, limit: int) -> None:
-    """The pieces are columns or rows of the result, so no sum changes its order."""
+    """Split the weights of more than `limit` bytes.
+
+    Each piece gives whole columns or rows of the result, so no sum changes its order.
+    """
     rewrite(graph, functools.partial(_in_pieces, limit))
 
 
 def _ways_to_split(node: ir.Node) -> list[tuple[int, int, int]]:
-    """Each is an operand, its axis, and the axis of the result that this becomes."""
+    """The possible splits, as (operand, the operand's axis, the result's axis)."""
     attrs = attributes(node)
     if node.op_type == "Gather":
         last = rank(operands(node)[0]) - 1
-        return [(0, -1, -1)] if attrs["axis"] != last else [(0, 0, 0)] * (last > 0)
+        if attrs["axis"] != last:
+            return [(0, -1, -1)]
+        return [(0, 0, 0)] if last > 0 else []
     if node.op_type in MATRIX_PRODUCTS:
         return [(1, 0 if attrs.get("transB") else -1, -1), (0, -2, -2)]
     return []
@@ -44,7 +49,8 @@ def _in_pieces(limit: int, g: Builder, node: ir.Node) -> ir.Value | None:
             own = list(inputs)
             own[place] = g.slice(inputs[place], {axis: span})
             own[place].name = f"{inputs[place].name or 'weight'}[{span.start}:{span.stop}]"
-            if len(own) == 3 and (1, 1, *dims(own[2]))[result_axis] == size > 1:
+            bias_shape = (1, 1, *dims(own[2])) if len(own) == 3 else (1, 1)  # at least rank 2
+            if bias_shape[result_axis] == size > 1:
                 own[2] = g.slice(own[2], {result_axis: span})
             pieces.append(g.op(node.op_type, *own, **attributes(node)))
         return g.concat(pieces, result_axis)

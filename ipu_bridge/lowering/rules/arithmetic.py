@@ -106,7 +106,7 @@ def _bound(g: Context, x: ir.Value, given: ir.Value | float | None) -> ir.Value 
 
 @rule("Log1p")
 def log1p(g: Context, x: ir.Value) -> ir.Value:
-    """Near zero, 1 + x would round x away."""
+    """Compute log(1 + x) accurately near zero, where 1 + x would round x away."""
     if dtype(x) == F64 and _is_input(x):
         raise Refusal(
             "its float64 input reaches the device as float32, where a value just above -1 "
@@ -120,7 +120,7 @@ def log1p(g: Context, x: ir.Value) -> ir.Value:
 
 
 def _is_input(x: ir.Value) -> bool:
-    """Whether these are the caller's own numbers, at most rearranged."""
+    """Whether a value is a model input, or a rearrangement of one."""
     while (node := x.producer()) is not None and node.op_type in MOVEMENT:
         x = operands(node)[0]
     return x.is_graph_input()
@@ -128,7 +128,7 @@ def _is_input(x: ir.Value) -> bool:
 
 @rule("Expm1")
 def expm1(g: Context, x: ir.Value) -> ir.Value:
-    """Near zero, exp(x) - 1 would cancel."""
+    """Compute exp(x) - 1 accurately near zero, where the subtraction would cancel."""
     near_zero = g.op("Less", g.op("Abs", x), 0.5)
     tangent = g.op("Tanh", g.mul(g.where(near_zero, x, 0), 0.5))
     precise = g.div(g.mul(tangent, 2), g.sub(1, tangent))

@@ -84,7 +84,7 @@ def attention(
 
 
 def _by_head(g: Builder, x: ir.Value, heads: int | None) -> ir.Value:
-    """As [batch, head, position, feature]."""
+    """Arrange `x` as [batch, head, position, feature]."""
     if rank(x) == 4:
         return x
     if rank(x) != 3 or not heads or dims(x)[2] % heads:
@@ -95,7 +95,7 @@ def _by_head(g: Builder, x: ir.Value, heads: int | None) -> ir.Value:
 def _visible(
     g: Builder, queries: int, keys: int, past: int, counts: ir.Value | None, left: int, right: int
 ) -> list[ir.Value]:
-    """The conditions on which a query sees a key. A negative reach is no limit."""
+    """The conditions under which a query sees a key. A negative window size is no limit."""
     position, key = g.const(np.arange(queries)[:, None], I32), g.const(np.arange(keys), I32)
     conditions = []
     if counts is None:
@@ -138,7 +138,7 @@ def _softmax(g: Builder, scores: ir.Value, precision: int | None) -> ir.Value:
 
 
 def _without_masked_rows(g: Builder, weights: ir.Value, bias: ir.Value) -> ir.Value:
-    """A query that sees no key gets zeros, where Softmax gives NaN."""
+    """Give zero weights to a query that sees no key, where Softmax would give NaN."""
     largest = g.reduce("ReduceMax", bias, [-1] if rank(bias) else [], keepdims=True)
     masked = g.op("Equal", largest, -math.inf)
     known = constant(masked)

@@ -76,7 +76,7 @@ def _numbers(g: Builder, x: ir.Value, base: int, count: int) -> ir.Value:
 
 
 def _powers(base: int, count: int) -> Array:
-    """2**31 wraps to the int32 with the same bits."""
+    """Powers of `base` as int32, where 2**31 wraps to the number with the same bits."""
     return (base ** np.arange(count)).astype(I32)
 
 

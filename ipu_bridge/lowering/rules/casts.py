@@ -76,7 +76,7 @@ def convert(data: Array, target: DType, *, saturate: bool) -> Array:
 
 
 def _round_to_bfloat16(g: Context, x: ir.Value) -> ir.Value:
-    """Veltkamp's splitting keeps 8 of 24 significant bits, ties going to even."""
+    """Round to bfloat16's 8 significant bits, ties to even, by Veltkamp's splitting."""
     with g.full_precision():
         # Large numbers are scaled down meanwhile, or the product would overflow.
         scale = g.where(g.op("Greater", g.op("Abs", x), 1), np.float32(2**-32), 1)

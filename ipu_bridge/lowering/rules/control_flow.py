@@ -101,7 +101,7 @@ def loop(
         rows.append(tensors(outputs[1 + carried :]))
         if masked:
             results = [_select(g, running, *pair) for pair in zip(state, results, strict=True)]
-            # A finished loop's state stands still. Counters run on, so that they still fold.
+            # A finished loop keeps its state. Counters go on counting, so that they stay constants.
             state = [s if _is_constant(s) else r for s, r in zip(state, results, strict=True)]
             running = g.op("And", running, g.reshape(condition, []))
         else:
@@ -120,7 +120,7 @@ def _is_constant(item: Item) -> bool:
 
 
 def _trip_number(g: Context, body: ir.Graph, trip: int) -> ir.Value:
-    """A scalar, unless the body declares a vector of one element."""
+    """The iteration number: a scalar, unless the body declares a vector of one element."""
     declared = body.inputs[0].shape
     return g.const([trip] if declared is not None and len(declared) == 1 else trip, I64)
 

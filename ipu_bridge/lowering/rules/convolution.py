@@ -94,7 +94,7 @@ def _trimmed(w: Window, extra: int, size: int | None, auto_pad: str) -> Window:
 
 
 def _dilate(g: Context, weight: ir.Value, axis: int, dilation: int) -> ir.Value:
-    """Zeros between the taps."""
+    """Dilate a kernel by inserting zeros between its taps."""
     shape = list(dims(weight))
     if dilation == 1 or shape[axis] == 1:
         return weight

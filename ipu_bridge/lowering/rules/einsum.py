@@ -24,7 +24,7 @@ class _Term(NamedTuple):
         return math.prod(dims(self.value)[self.labels.index(label)] for label in labels)
 
     def arranged(self, g: Context, *groups: Sequence[str]) -> ir.Value:
-        """With one axis for each group of labels."""
+        """The tensor with one axis for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group]
         return g.reshape(g.transpose(self.value, order), list(map(self.size, groups)))
 

@@ -20,7 +20,7 @@ from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 
 _NEVER_NEGATIVE = frozenset({"Abs", "Relu"})
-# Their results are not negative if their data operands are not.
+# These operators give no negative result if their data operands have none.
 _SIGN_KEEPING = (
     (MOVEMENT - {"Pad"})
     | {"Add", "Mul", "Div", "Mod", "Min", "Max", "Where", "Cast", "Floor", "Ceil"}
@@ -77,7 +77,11 @@ def _wrapped(g: Builder, indices: ir.Value, size: int | Sequence[int]) -> ir.Val
 def _offsets(
     g: Builder, indices: ir.Value, size: int | Sequence[int], stride: int | Sequence[int], end: int
 ) -> ir.Value:
-    """Indices times their stride, and `end` for one that would land on another row's element."""
+    """Multiply indices by their stride.
+
+    An index out of range becomes `end`, because it would otherwise select an element of another
+    row.
+    """
     wrapped = wrapped_indices(g, indices, size)
     offsets = wrapped if np.all(np.equal(stride, 1)) else g.mul(wrapped, stride)
     if constant(indices) is not None:
@@ -144,7 +148,7 @@ def take_along(g: Builder, x: ir.Value, indices: ir.Value, axis: int, shape: Dim
 
 
 def element_axis(x: ir.Value, indices: ir.Value, axis: int) -> int:
-    """The axis of GatherElements or ScatterElements, once the indices are seen to fit."""
+    """Check the indices of GatherElements or ScatterElements, and return the wrapped axis."""
     axis = wrap_axis(axis, rank(x))
     others = (i for i in range(rank(x)) if i != axis)
     if rank(indices) != rank(x) or any(dims(indices)[i] > dims(x)[i] for i in others):

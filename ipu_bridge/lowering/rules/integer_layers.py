@@ -19,7 +19,7 @@ from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.convolution import add_bias, conv, per_channel
 from ipu_bridge.lowering.rules.matmul import matmul
-from ipu_bridge.lowering.rules.quantization import is_zero, kept_small
+from ipu_bridge.lowering.rules.quantization import is_zero, with_folding_barrier
 from ipu_bridge.lowering.rules.windows import Ints
 
 _EXACT_TERMS = 256  # this many products of two bytes add up to less than 2**24
@@ -113,12 +113,15 @@ def quantized_conv(
 
 def _centred(g: Context, x: ir.Value, zero: ir.Value | None) -> ir.Value:
     _need_bytes(x)
-    levels = g.cast(kept_small(g, x), F32)
+    levels = g.cast(with_folding_barrier(g, x), F32)
     return levels if zero is None or is_zero(zero) else g.sub(levels, _real(g, zero))
 
 
 def _requantized(g: Context, total: ir.Value, *parameters: ir.Value) -> ir.Value:
-    """`parameters` are the scales of both operands and of the result, then its zero point."""
+    """Scale an integer sum of products to the quantised result.
+
+    `parameters` are the scales of both operands and of the result, then its zero point.
+    """
     _need_bytes(parameters[-1])
     target = dtype(parameters[-1])
     with g.full_precision():

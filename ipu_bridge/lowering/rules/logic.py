@@ -64,9 +64,10 @@ def bit_shift(g: Context, x: ir.Value, count: ir.Value, *, direction: str) -> ir
     def by_count(entries: list[int]) -> ir.Value:
         return g.gather(g.const(np.array(entries, element)), position, 0)
 
-    powers = [2**bit for bit in range(width - is_signed)]
+    powers = [2**bit for bit in range(width - 1 if is_signed else width)]
     if direction == "LEFT":
-        return g.mul(x, by_count(powers + [-(2 ** (width - 1))] * is_signed + [0]))
+        sign_bit = [-(2 ** (width - 1))] if is_signed else []
+        return g.mul(x, by_count([*powers, *sign_bit, 0]))
     beyond = width + 1 - len(powers)
 
     def shifted(natural: ir.Value) -> ir.Value:

@@ -19,7 +19,7 @@ _MAX_DETERMINANT_SIZE = 64  # the elimination is unrolled
 
 @rule("MatMul")
 def matmul(g: Context, a: ir.Value, b: ir.Value) -> ir.Value:
-    """The dialect's takes neither vectors nor empty operands."""
+    """Multiply as ONNX does. The dialect's MatMul takes neither vectors nor empty operands."""
     left = g.unsqueeze(a, [0]) if rank(a) == 1 else a
     right = g.unsqueeze(b, [1]) if rank(b) == 1 else b
     rows, columns = dims(a)[-2:-1], dims(b)[-1:] if rank(b) > 1 else ()

@@ -67,7 +67,7 @@ def batch_normalization(
     spatial: int = 1,
     training_mode: int = 0,
 ) -> ir.Value | Results:
-    """A product and a sum, which later fold into the convolution before them."""
+    """In inference this is a Mul and an Add, which later fold into a preceding convolution."""
     parameters = (scale, bias, mean, variance)
     expected = (dims(x)[1:2] if spatial else dims(x)[1:]) or (1,)
     if any(dims(value) != expected for value in parameters):
@@ -76,7 +76,7 @@ def batch_normalization(
     # Before opset 14, asking for the statistics is what selects training.
     asks = training_mode or (g.opset < 14 and any(value.name for value in g.node.outputs[1:]))
     if g.training and not g.training.evaluating and constant(mean) is None:
-        return _trained(g, x, parameters, epsilon, momentum)
+        return _training_batch_norm(g, x, parameters, epsilon, momentum)
     if asks:
         return _batch_statistics(g, x, parameters, epsilon, momentum, spatial)
     with g.full_precision():
@@ -89,10 +89,10 @@ def batch_normalization(
     return g.add(g.mul(x, g.cast(factor, dtype(x))), g.cast(shift, dtype(x)))
 
 
-def _trained(
+def _training_batch_norm(
     g: Context, x: ir.Value, parameters: Results, epsilon: float, momentum: float
 ) -> ir.Value:
-    """PopART's own operator, which updates the variables behind the running statistics."""
+    """Batch normalisation in training, by PopART's operator, which updates the statistics."""
     variables = [
         leaf for value in parameters[2:] for leaf in _behind_cast(value) if is_trainable(leaf)
     ]
@@ -222,7 +222,7 @@ def lp_normalization(g: Context, x: ir.Value, *, axis: int = -1, p: int = 2) -> 
         terms = g.op("Abs", wide) if p == 1 else g.mul(wide, wide)
         norm = g.reduce("ReduceSum", terms, [axis], keepdims=True)
         norm = norm if p == 1 else length(g, norm)
-        # A vector of zeros stays one.
+        # A vector of zeros is divided by 1, so it stays zero.
         normalized = g.div(wide, g.where(g.op("Equal", norm, 0), 1, norm))
     return g.cast(normalized, dtype(x))
 

@@ -20,7 +20,7 @@ from ipu_bridge.lowering.idioms.integers import split_low
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.bit_packing import digits
 from ipu_bridge.lowering.rules.casts import cast
-from ipu_bridge.lowering.rules.quantization import kept_small
+from ipu_bridge.lowering.rules.quantization import with_folding_barrier
 
 _BLOCK = 32
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -63,19 +63,24 @@ def _decoded(g: Context, x: ir.Value, format: str, shape: Sequence[int]) -> ir.V
     if not blocks:
         return g.full(shape, 0, F32)
     scale, offset, fifth, codes = g.split(g.reshape(x, [blocks, sum(sizes)]), sizes, 1)
-    codes = g.cast(kept_small(g, codes), I32)
+    codes = g.cast(with_folding_barrier(g, codes), I32)
     if dims(codes)[1] < _BLOCK:
         high, low = split_low(g, codes, 16)
         codes = g.concat([low, high], 1)
     if dims(fifth)[1]:
-        codes = g.add(codes, g.mul(digits(g, g.cast(kept_small(g, fifth), I32), 2, 8), 16))
+        codes = g.add(
+            codes, g.mul(digits(g, g.cast(with_folding_barrier(g, fifth), I32), 2, 8), 16)
+        )
     with g.full_precision():
         y = g.mul(g.gather(g.const(levels, F32), codes, 0), _number(g, scale))
         return g.reshape(g.add(y, _number(g, offset)) if dims(offset)[1] else y, shape)
 
 
 def _number(g: Context, field: ir.Value) -> ir.Value:
-    """A power of two from one byte, or a float16 from two. PopART cannot reinterpret bits."""
+    """Decode a block's scale or offset: a power of two from one byte, or a float16 from two.
+
+    This takes arithmetic, because PopART cannot reinterpret bits.
+    """
     octets = g.cast(field, I32)
     if dims(field)[1] == 1:
         return g.gather(g.const(2.0 ** np.arange(-128, 128), F32), octets, 0)

@@ -76,7 +76,7 @@ def average_pool(
     if not count_include_pad:
         _need_elements(windows)
     elif any(w.extent > w.kernel > w.coverage(with_padding=True).min() for w in windows):
-        # Without dilation, the frameworks that export this settle it as ONNX Runtime does.
+        # Only dilated windows are in doubt: otherwise exporters agree with ONNX Runtime.
         raise Refusal(
             "a dilated window reaches past the padding, and ONNX's reference counts that part "
             "in the average where ONNX Runtime does not",
@@ -168,7 +168,10 @@ def _divided_sums(
 
 
 def _inner_positions(g: Context, w: Window) -> Array:
-    """Padding repeats the window's nearest real element, which changes no maximum."""
+    """The positions that each window reads, with padding replaced by the nearest element.
+
+    Repeating an element does not change a maximum.
+    """
     g.reserve([w.count, w.kernel], I64)
     positions = w.positions()
     first = np.where(positions >= 0, positions, w.size).min(axis=1, keepdims=True)

@@ -64,7 +64,7 @@ def dequantize(
     if dtype(x) not in COMPUTABLE:
         x = _as(g, x, I8 if _is_integer(dtype(x)) else F32)
     shape = dims(x)
-    x = kept_small(g, x)
+    x = with_folding_barrier(g, x)
     if block_size and rank(x) == rank(scale):
         # Whole blocks get an axis of their own, which spares a scale for every element.
         along = wrap_axis(axis, rank(x))
@@ -99,8 +99,11 @@ def dynamic_quantize(g: Context, x: ir.Value) -> tuple[ir.Value, ir.Value, ir.Va
         return g.cast(g.op("Clip", levels, 0, 255), U8), scale, g.cast(zero_point, U8)
 
 
-def kept_small(g: Context, weight: ir.Value) -> ir.Value:
-    """The builder and PopART both fold a Cast of a constant; neither folds this Expand."""
+def with_folding_barrier(g: Context, weight: ir.Value) -> ir.Value:
+    """Keep a large 8-bit weight from being folded into a wider constant.
+
+    The builder and PopART both fold a Cast of a constant, but neither folds this Expand.
+    """
     is_large = dtype(weight).itemsize == 1 and math.prod(dims(weight)) > _FOLDED_ELEMENTS
     if constant(weight) is None or not is_large:
         return weight

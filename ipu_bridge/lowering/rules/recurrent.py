@@ -54,7 +54,10 @@ class _Activation(NamedTuple):
 def _activations(
     names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[_Activation]:
-    """Only the activations that have an alpha or a beta use one up."""
+    """Pair activations with their parameters.
+
+    Only an activation that has an alpha or a beta takes the next one from the list.
+    """
     spelling = {name.lower(): name for name in _ACTIVATIONS}
     given, found = {"alpha": iter(alphas), "beta": iter(betas)}, []
     for written in names:
@@ -90,7 +93,7 @@ class _Cell:
 
     @functools.cached_property
     def biases(self) -> Sequence[ir.Value | None]:
-        """Those of the input and of the recurrence."""
+        """The bias of the input and the bias of the recurrence."""
         return unstack(self.g, self.g.reshape(self.bias, [2, -1]), 0) if self.bias else [None] * 2
 
     @functools.cached_property
@@ -100,7 +103,7 @@ class _Cell:
 
     @functools.cached_property
     def gru_matrices(self) -> list[ir.Value]:
-        """The recurrence of the two gates, and that of the candidate."""
+        """The recurrence weights of a GRU's two gates, and those of its candidate state."""
         return self.g.split(self.matrix, [2 * self.size, self.size], 0)
 
     def project(self, x: ir.Value) -> list[ir.Value]:
@@ -258,7 +261,7 @@ def _forward(
     if steps * batch == 0:
         shapes = [[steps, *state_shape], *[state_shape] * len(initial)]
         return [g.full(shape, 0, dtype(x)) for shape in shapes]
-    # The native LSTM gives its memory after the last step only, which a short row is past.
+    # PopART's LSTM returns only the last step's cell state, but a short row ends earlier.
     needs_memories = lengths is not None and g.wants(2)
     standard = [each.name for each in cell.activations] == _KINDS[op_type].activations
     varied = cell.peepholes or cell.input_forget or cell.clip is not None
@@ -279,7 +282,7 @@ def _forward(
     lengths = g.reshape(lengths, [1, 1, batch, 1])
     real = g.op("Less", np.arange(steps, dtype=dtype(lengths)).reshape(-1, 1, 1, 1), lengths)
     histories = [g.where(real, history, 0) for history in histories]
-    # For a row without steps this is -1, and finds zeros, which ONNX Runtime gives too.
+    # A row without steps gets the index -1, which selects zeros, as in ONNX Runtime.
     last = g.sub(lengths, 1)
     return histories[0], *(
         g.reshape(take_along(g, history, last, 0, (1, *state_shape)), state_shape)
@@ -292,7 +295,7 @@ def _forward(
 def _unrolled(
     cell: _Cell, x: ir.Value, initial: Sequence[ir.Value | None]
 ) -> list[Sequence[ir.Value]]:
-    """Each state, after each step."""
+    """Compute the layer step by step, and return every state after every step."""
     g, (steps, batch, _) = cell.g, dims(x)
     if steps * _NODES_PER_STEP > MAX_NODES:
         raise Refusal(

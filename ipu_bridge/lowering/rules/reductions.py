@@ -34,7 +34,7 @@ def reduction(
     kept = [1 if axis in over else size for axis, size in enumerate(dims(x))]
     shape = [size for axis, size in enumerate(kept) if keepdims or axis not in over]
     if count == 0:
-        return g.full(shape, _of_nothing(op_type, element), element)
+        return g.full(shape, _empty_result(op_type, element), element)
 
     def reduce(kind: str, terms: ir.Value) -> ir.Value:
         return g.reduce(kind, terms, over, bool(keepdims))
@@ -48,7 +48,7 @@ def reduction(
             wide = g.cast(x, I32) if element.itemsize < 4 else x
             return g.cast(g.div(reduce("ReduceSum", wide), count), element)
         case "ReduceL2" | "ReduceLogSum" | "ReduceLogSumExp":
-            # Their sums leave the range of float16 long before their results do.
+            # In these operators the inner sum overflows float16 long before the result does.
             with g.full_precision():
                 real = g.cast(x, F32 if element in (F16, F32) else F64)
                 if op_type == "ReduceL2":
@@ -76,7 +76,7 @@ def _log_sum_exp(g: Builder, x: ir.Value, axes: Sequence[int]) -> ir.Value:
     return g.add(g.op("Log", total), peak)
 
 
-def _of_nothing(op_type: str, element: DType) -> float:
+def _empty_result(op_type: str, element: DType) -> float:
     """The result of reducing no elements."""
     low: float
     high: float

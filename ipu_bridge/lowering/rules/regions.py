@@ -23,7 +23,7 @@ from ipu_bridge.lowering.rules.sampling import (
     weighted_pixels,
 )
 
-# Adaptive samples lie over half a pixel apart, so at most four touch a pixel. Two are spare.
+# Adaptive samples lie over half a pixel apart, so at most four touch a pixel. Two are a margin.
 _SAMPLES_NEAR_A_PIXEL = 6
 
 
@@ -115,7 +115,10 @@ def roi_align(
 
 
 def _sample_taps(g: Context, bins: _Bins, axis: int) -> list[Tap]:
-    """Rows as [boxes, bins * samples, 1, 1], columns as [boxes, 1, bins, samples]."""
+    """The pixels and weights that the samples read along one axis.
+
+    Rows are shaped [boxes, bins * samples, 1, 1], and columns [boxes, 1, bins, samples].
+    """
     known = constant(bins.samples)
     if known is None:
         raise Refusal(
@@ -174,7 +177,10 @@ def max_roi_pool(
     pooled_shape: Sequence[int],
     spatial_scale: float = 1.0,
 ) -> ir.Value:
-    """Along an axis, any bin is the union of two runs whose length is a power of two."""
+    """Take each bin's maximum from two precomputed runs along each axis.
+
+    Any bin is the union of two runs whose length is a power of two.
+    """
     _check_boxes(x, boxes, 5, pooled_shape)
     if 0 in dims(boxes):
         return g.full([0, dims(x)[1], *pooled_shape], 0, dtype(x))
@@ -201,7 +207,7 @@ def max_roi_pool(
 def _runs(
     g: Context, x: ir.Value, axis: int, start: ir.Value, end: ir.Value
 ) -> tuple[ir.Value, list[Tap]]:
-    """The maxima of all runs of 1, 2, 4... pixels, joined, and the two that cover each bin."""
+    """The maxima of all runs of 1, 2, 4... pixels, and the two runs that cover each bin."""
     levels, offset, first, last = [x], 0, g.const(0, F32), g.const(-1, F32)
     with g.full_precision():
         length = g.sub(end, start)
@@ -218,7 +224,7 @@ def _runs(
 
 
 def _rounded(g: Context, x: ir.Value) -> ir.Value:
-    """Halves go away from zero."""
+    """Round to the nearest integer, with halves going away from zero."""
     size = g.op("Abs", x)
     whole = g.op("Floor", size)
     nearest = g.where(g.op("Less", g.sub(size, whole), 0.5), whole, g.add(whole, 1))

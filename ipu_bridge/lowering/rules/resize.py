@@ -34,7 +34,7 @@ class _Axis:
     roi: tuple[float, float] = (0.0, 1.0)
 
     def coordinates(self, transformation: str) -> Array:
-        """Where each result lies in the input; in float32, which decides the ties of `nearest`."""
+        """Where each result lies in the input. float32 decides the ties of `nearest`."""
         at = np.arange(self.resized, dtype=F32)
         last, steps = self.size - 1, max(self.resized - 1, 1)
         centres = (at + 0.5) / self.scale
@@ -151,7 +151,10 @@ def _sized_axes(x: ir.Value, indices: Sequence[int], sizes: list[int], policy: s
 
 
 def _changed(g: Context, axes: Sequence[_Axis]) -> list[_Axis]:
-    """The axes to work on, those that shrink most first. An unchanged shape means a copy."""
+    """The axes whose size changes, with those that shrink most first.
+
+    If no size changes, the result is a copy.
+    """
     g.reserve([sum(a.resized for a in axes)], F64)
     if all(a.resized == a.size and a.roi == (0, 1) for a in axes):
         return []
@@ -164,7 +167,10 @@ def _along(table: Array, axis: _Axis, x: ir.Value) -> Array:
 
 
 def _pick(g: Context, x: ir.Value, axes: Sequence[_Axis], places: Sequence[Array]) -> ir.Value:
-    """Nearest neighbours. Plain repetition is the one case in which PopART's gradient is right."""
+    """Resize to the nearest neighbours.
+
+    PopART's Resize is used only for plain repetition, the one case in which its gradient is right.
+    """
     repeats = [1] * rank(x)
     for a, place in zip(axes, places, strict=True):
         sources = np.clip(place, 0, a.size - 1).astype(I32)

@@ -68,7 +68,7 @@ def grid_sample(
 
 @rule("AffineGrid")
 def affine_grid(g: Context, theta: ir.Value, size: ir.Value, *, align_corners: int = 0) -> ir.Value:
-    """ONNX's function body would round these coordinates in half precision."""
+    """This has a rule because ONNX's function body would round coordinates in float16."""
     batch, _, *sizes = g.ints(size, "size")
     count = len(sizes)
     if dims(theta) != (batch, count, count + 1) or min(sizes) < 0:
@@ -160,13 +160,17 @@ def as_index(g: Context, position: ir.Value, size: int) -> ir.Value:
 
 
 def clamp(g: Context, x: ir.Value, low: float, high: float) -> ir.Value:
-    """Unlike Clip, this is sure to keep a NaN, so that it shows in the result."""
+    """Clamp `x` and keep any NaN, which Clip may lose, so that it shows in the result."""
     x = g.where(g.op("Less", x, low), low, x)
     return g.where(g.op("Greater", x, high), high, x)
 
 
 def _reflected(g: Context, position: ir.Value, size: int, align_corners: bool) -> ir.Value:
-    """Mirrors stand on the outer pixels' centres if corners are aligned, else on their edges."""
+    """Reflect a position into the image.
+
+    It is mirrored at the outer pixels' centres if corners are aligned, and at their edges
+    otherwise.
+    """
     period = max(2 * (size - align_corners), 1)
     rest = g.sub(position, g.mul(g.op("Floor", g.div(position, period)), period))
     return g.op("Min", rest, g.sub(period - (not align_corners), rest))

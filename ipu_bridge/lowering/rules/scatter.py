@@ -24,7 +24,11 @@ _GATHERED_SHARE = 1 / 8
 def _scatter(
     g: Context, x: ir.Value, indices: ir.Value, updates: ir.Value, axis: int, reduction: str
 ) -> ir.Value:
-    """The indices are not negative, and broadcast to the updates, which span the other axes."""
+    """Scatter along an axis, with an optional reduction.
+
+    The indices must not be negative, and must broadcast to the updates, which span all other axes
+    of `x`.
+    """
     if reduction == "mean":
         return _scatter_mean(g, x, indices, updates, axis)
     if reduction != "none" and reduction not in _REDUCTIONS:
@@ -42,7 +46,7 @@ def _scatter(
 def _scatter_mean(
     g: Context, x: ir.Value, indices: ir.Value, updates: ir.Value, axis: int
 ) -> ir.Value:
-    """The old value counts as one term. Integers round down."""
+    """Average the updates with the old value, which counts as one term. Integers round down."""
     whole = dtype(x).kind != "f"
     wide = dtype(x) if dtype(x).itemsize >= 4 else I32 if whole else F32
     spread = [dims(x)[axis] if i == axis else size for i, size in enumerate(dims(indices))]
@@ -195,7 +199,10 @@ def col2im(
 
 
 def _contributors(g: Context, pixels: Array, image: Sequence[int]) -> Array:
-    """For each pixel a column: which of `pixels` name it, filled up with one past the last."""
+    """For each pixel of the image, a column of the places in `pixels` that name it.
+
+    Short columns are filled with the index one past the last.
+    """
     inside = np.flatnonzero(((pixels >= 0) & (np.less(pixels.T, image).T)).all(axis=0))
     targets = np.ravel_multi_index(tuple(pixels[:, inside]), image)
     order = np.argsort(targets, kind="stable")

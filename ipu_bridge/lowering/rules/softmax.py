@@ -21,7 +21,7 @@ def softmax_of_flattened(g: Context, x: ir.Value, *, axis: int = 1) -> ir.Value:
     """Before opset 13, the axes from `axis` on count as one."""
     axis = wrap_axis(axis, rank(x))
     if g.is_exported and axis == rank(x) - 1 and g.node.op_type != "Hardmax":
-        return g.op(g.node.op_type, x, axis=axis)  # a second refinement would round differently
+        return g.op(g.node.op_type, x, axis=axis)  # expanding it again would round differently
     rows = g.reshape(x, (*dims(x)[:axis], math.prod(dims(x)[axis:])))
     return g.reshape(softmax(g, rows), dims(x))
 
@@ -41,7 +41,10 @@ def softmax(g: Context, x: ir.Value, *, axis: int = -1) -> ir.Value:
 
 
 def probabilities(g: Builder, rows: ir.Value) -> ir.Value:
-    """Along the last axis. A float16 source is rounded at the steps of ONNX's definition."""
+    """Softmax along the last axis.
+
+    A float16 source is computed in the steps of ONNX's definition, so that it rounds alike.
+    """
     if dtype(rows) != F16 or not 0 < dims(rows)[-1] <= HALF_MAX:  # a longer sum could overflow
         return g.op("Softmax", rows, axis=rank(rows) - 1)
     powers = g.op("Exp", g.sub(rows, g.reduce("ReduceMax", rows, [-1], keepdims=True)))
@@ -49,12 +52,13 @@ def probabilities(g: Builder, rows: ir.Value) -> ir.Value:
 
 
 def log_probabilities(g: Builder, x: ir.Value, axis: int) -> ir.Value:
-    """A nearly certain class gets log(1 - p), from the probability p of all the others.
+    """LogSoftmax that stays accurate for a nearly certain class.
 
-    The kernel takes the logarithm of a sum near 1, which rounds a small loss to zero.
+    The kernel takes the logarithm of a sum near 1, which rounds a small loss to zero. So such a
+    class gets log(1 - p), where p is the probability of all the others.
     """
     y = g.op("LogSoftmax", g.move_axis(x, axis, -1), axis=rank(x) - 1)
-    if dtype(x) != F16:  # which cannot hold so small a loss anyway
+    if dtype(x) != F16:  # float16 cannot hold so small a loss anyway
         certain = g.op("Greater", y, _NEARLY_CERTAIN)
         others = g.reduce("ReduceSum", g.where(certain, 0, g.op("Exp", y)), [-1], keepdims=True)
         y = g.where(certain, g.mul(others, g.sub(g.mul(others, -0.5), 1)), y)

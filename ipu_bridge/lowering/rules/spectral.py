@@ -91,7 +91,7 @@ def _transform(g: Context, x: ir.Value, points: int, inverse: bool, onesided: bo
         # Each bin but the first and the middle one also stands for its conjugate.
         mirrored = 2 * np.arange(read) % points != 0
         matrix = matrix[..., :1] * (1 + mirrored.astype(F32))[:, None, None, None]
-    with g.full_precision():  # the sums leave half's range, and quiet bins drown in its rounding
+    with g.full_precision():  # in float16 the sums overflow, and small bins are rounded away
         rows = g.reshape(g.slice(x, {-2: slice(read)}), [math.prod(batch), read * parts])
         table = g.const(matrix.reshape(read * parts, math.prod(matrix.shape[2:])))
         y = matmul(g, g.cast(rows, F32), table)
@@ -100,7 +100,7 @@ def _transform(g: Context, x: ir.Value, points: int, inverse: bool, onesided: bo
 
 
 def _unit_circle(points: int, direction: int) -> list[Array]:
-    """Cosines and sines. Rounding makes those of quarter turns exact, which pi's error spoils."""
+    """Cosines and sines, rounded so that those of quarter turns are exact."""
     angles = direction * 2 * np.pi * np.arange(points) / points
     return [function(angles).round(14).astype(F32) for function in (np.cos, np.sin)]
 

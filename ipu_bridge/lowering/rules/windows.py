@@ -40,7 +40,7 @@ class Window:
         return last + (last * self.stride < self.before + self.size)
 
     def floored(self) -> Window:
-        """The same windows without `ceil_mode`, through the padding at the end."""
+        """The same windows without `ceil_mode`, by adding padding at the end."""
         plain = replace(self, ceil_mode=False)
         if plain.count == self.count:
             return plain

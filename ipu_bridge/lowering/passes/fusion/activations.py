@@ -13,15 +13,15 @@ from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.rewrite import replace_node, rewrite
 from ipu_bridge.dialect.values import dims, dtype, operands, scalar
 from ipu_bridge.lowering.passes.fusion import polynomial
-from ipu_bridge.lowering.passes.fusion.matching import sole_reader, stand_for
+from ipu_bridge.lowering.passes.fusion.matching import inherit_origins, sole_reader
 
 
 @dataclass(frozen=True)
 class _Form:
-    """x * (offset + slope * gate(argument))"""
+    """An activation of the form x * (offset + slope * gate(argument))."""
 
     op_type: str  # of the fused node
-    known_as: str
+    known_as: str  # the operator type that `keep_fp32` matches
     argument: Mapping[int, float]  # the coefficient of each power of x
     offset: float
     slope: float
@@ -53,14 +53,14 @@ def _fuse_around_gate(g: Builder, gate: ir.Node) -> None:
     if len(argument.variables) != 1:
         return
     (x,) = argument.variables
-    tolerance = 1.5e-3 if dtype(x) == F16 else 1e-6  # a few constants, each rounded once
+    tolerance = 1.5e-3 if dtype(x) == F16 else 1e-6  # the source's constants are rounded
     for form in _FORMS[gate.op_type]:
         if not argument.equals({(x,) * n: c for n, c in form.argument.items()}, tolerance):
             continue
         terms = {(x,): form.offset, (x, gate.outputs[0]): form.slope}
         result = _completion(gate, {key: c for key, c in terms.items() if c}, tolerance)
         if result is not None and dims(result.nodes[-1].outputs[0]) == dims(x):
-            stand_for(g, [gate, *argument.nodes, *result.nodes], form.known_as)
+            inherit_origins(g, [gate, *argument.nodes, *result.nodes], form.known_as)
             replace_node(result.nodes[-1], [_activation(g, form.op_type, x)])
             return
 

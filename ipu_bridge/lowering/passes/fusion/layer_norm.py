@@ -15,11 +15,11 @@ from ipu_bridge.dialect.rewrite import rewrite
 from ipu_bridge.dialect.values import attributes, dims, operands, rank
 from ipu_bridge.lowering.idioms.norms import as_features, is_per_feature, layer_norm
 from ipu_bridge.lowering.passes.fusion.matching import (
-    both_orders,
+    inherit_origins,
     is_closed,
     made_by,
-    reshaped_private,
-    stand_for,
+    operand_orders,
+    producer_behind_reshape,
     uniform,
 )
 
@@ -47,13 +47,13 @@ def fuse_layer_norm(graph: ir.Graph) -> None:
 
 
 def _fuse(g: Builder, node: ir.Node) -> ir.Value | None:
-    """The scale and the bias come later in the graph, and join the fused node one at a time."""
+    """Fuse the normalisation that ends at this node, or add a scale or bias to a fused one."""
     if node.op_type == "Div":
         centred, divisor = operands(node)
         return _standardized(g, node, centred, _deviation(divisor))
     if node.op_type not in ("Mul", "Add"):
         return None
-    for a, b in both_orders(node):
+    for a, b in operand_orders(node):
         if node.op_type == "Mul":
             fused = _standardized(g, node, a, _inverse_deviation(b))
         else:
@@ -69,9 +69,8 @@ def _mean(value: ir.Value) -> _Mean | None:
     if node is None:
         return None
     (x,), axes = operands(node), sorted(attributes(node)["axes"])
-    if axes != list(range(axes[0], rank(x))) or dims(value) != dims(x)[: axes[0]] + (1,) * len(
-        axes
-    ):
+    aligned_shape = dims(x)[: axes[0]] + (1,) * len(axes)
+    if axes != list(range(axes[0], rank(x))) or dims(value) != aligned_shape:
         return None
     return _Mean(x, axes[0], (node,) if reshape is None else (node, reshape))
 
@@ -89,7 +88,7 @@ def _variance_plus_epsilon(value: ir.Value, *after: ir.Node) -> _Deviation | Non
     add = made_by(value, "Add")
     if add is None:
         return None
-    for a, b in both_orders(add):
+    for a, b in operand_orders(add):
         variance, epsilon = _mean(a), uniform(b)
         square = None if variance is None else made_by(variance.x, "Mul", "Pow")
         if variance is None or square is None or epsilon is None or epsilon < 0:
@@ -122,7 +121,7 @@ def _inverse_deviation(value: ir.Value) -> _Deviation | None:
 def _standardized(
     g: Builder, root: ir.Node, centred: ir.Value, deviation: _Deviation | None
 ) -> ir.Value | None:
-    """(x - mean) / deviation"""
+    """Match (x - mean) / deviation."""
     mean = None if deviation is None else _centring(centred)
     if deviation is None or mean is None or not _same_rows(mean, deviation.mean):
         return None
@@ -130,7 +129,7 @@ def _standardized(
 
 
 def _distributed(g: Builder, root: ir.Node, a: ir.Value, b: ir.Value) -> ir.Value | None:
-    """TensorFlow's x * k + (bias - mean * k), where k = scale / deviation."""
+    """Match TensorFlow's form, x * k + (bias - mean * k), where k = scale / deviation."""
     product, difference = made_by(a, "Mul"), made_by(b, "Sub")
     if product is None or difference is None:
         return None
@@ -138,12 +137,12 @@ def _distributed(g: Builder, root: ir.Node, a: ir.Value, b: ir.Value) -> ir.Valu
     offset = made_by(subtrahend, "Mul")
     if offset is None:
         return None
-    for x, k in both_orders(product):
-        mean = next((_mean(m) for m, other in both_orders(offset) if other is k), None)
+    for x, k in operand_orders(product):
+        mean = next((_mean(m) for m, other in operand_orders(offset) if other is k), None)
         factor = made_by(k, "Mul")
         if mean is None or mean.x is not x or factor is None:
             continue
-        for inverse, scale in both_orders(factor):
+        for inverse, scale in operand_orders(factor):
             deviation = _inverse_deviation(inverse)
             if deviation is not None and _same_rows(mean, deviation.mean):
                 others = (*mean.nodes, factor, product, offset, difference)
@@ -165,13 +164,13 @@ def _replacement(
     mean, inner = deviation.mean, (*deviation.nodes, *others)
     if dims(root.outputs[0]) != dims(mean.x) or not is_closed(inner, root):
         return None
-    stand_for(g, [*inner, root], "LayerNormalization")
+    inherit_origins(g, [*inner, root], "LayerNormalization")
     return layer_norm(g, mean.x, mean.axis, deviation.epsilon, *parameters)
 
 
 def _with_parameter(g: Builder, root: ir.Node, y: ir.Value, parameter: ir.Value) -> ir.Value | None:
     """Give a layer normalisation the scale or the bias that it does not have yet."""
-    nodes = reshaped_private(y, "GroupNormalization")
+    nodes = producer_behind_reshape(y, "GroupNormalization")
     if not nodes or parameter is y or dims(root.outputs[0]) != dims(y):
         return None
     x, scale, bias = operands(nodes[0])
@@ -181,7 +180,7 @@ def _with_parameter(g: Builder, root: ir.Node, y: ir.Value, parameter: ir.Value)
         return None
     if uniform(bias) != 0 or (root.op_type == "Mul" and uniform(scale) != 1):
         return None
-    stand_for(g, [*nodes, root])
+    inherit_origins(g, [*nodes, root])
     flat = as_features(g, parameter, dims(y)[axis:])
     scale, bias = (flat, bias) if root.op_type == "Mul" else (scale, flat)
     return g.reshape(g.op("GroupNormalization", x, scale, bias, **attrs), dims(y))

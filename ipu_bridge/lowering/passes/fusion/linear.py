@@ -11,16 +11,16 @@ from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.rewrite import rewrite
 from ipu_bridge.dialect.values import attributes, constant, dims, dtype, operands, rank, scalar
 from ipu_bridge.lowering.passes.fusion.matching import (
-    both_orders,
+    inherit_origins,
     made_by,
-    private,
-    reshaped_private,
-    stand_for,
+    operand_orders,
+    producer_behind_reshape,
+    single_use_producer,
 )
 
 # For each transposed constant, the one value that all its readers get instead.
 _Untransposed = dict[ir.Value, ir.Value]
-# A factor moves before the product only if it shrinks, and mildly: otherwise the scaled operand
+# A factor moves before the product only if it is between this and 1. Otherwise the scaled operand
 # could leave its dtype's range where the source's values do not.
 _SMALLEST_GAIN = 2.0**-6
 
@@ -33,7 +33,7 @@ def _fuse(untransposed: _Untransposed, g: Builder, node: ir.Node) -> ir.Value | 
     if node.op_type == "MatMul":
         return _as_gemm(g, node, untransposed)
     if node.op_type == "Add":
-        for product, bias in both_orders(node):
+        for product, bias in operand_orders(node):
             if (fused := _with_bias(g, node, product, bias)) is not None:
                 return fused
     return None
@@ -51,17 +51,18 @@ def _as_gemm(g: Builder, node: ir.Node, untransposed: _Untransposed) -> ir.Value
         if weight not in untransposed:
             untransposed[weight] = g.const(data.T, name=weight.name)
         right = untransposed[weight]
-    stand_for(g, nodes, "Gemm")
+    inherit_origins(g, nodes, "Gemm")
     rows = g.reshape(x, [-1, dims(x)[-1]])
     y = g.op("Gemm", rows, right, transB=int(right is not weight))
     return g.reshape(y, dims(node.outputs[0]))
 
 
 def _with_bias(g: Builder, root: ir.Node, product: ir.Value, bias: ir.Value) -> ir.Value | None:
+    """Move an added bias into the Gemm that computes `product`."""
     if bias is product:
         return None
     scaling, unscaled, factor = _scaling(product)
-    nodes = reshaped_private(unscaled, "Gemm")
+    nodes = producer_behind_reshape(unscaled, "Gemm")
     if not nodes or len(operands(nodes[0])) == 3:
         return None
     (x, weight), matrix = operands(nodes[0]), dims(nodes[0].outputs[0])
@@ -73,7 +74,7 @@ def _with_bias(g: Builder, root: ir.Node, product: ir.Value, bias: ir.Value) -> 
         return None
     if scaling and per_column and constant(weight) is not None and constant(bias) is not None:
         return None  # `fold_into_weights` takes both steps, at no cost at run time
-    stand_for(g, [*nodes, *scaling, root])
+    inherit_origins(g, [*nodes, *scaling, root])
     if factor is not None:
         x = g.op(scaling[0].op_type, x, g.reshape(factor, []))
     bias = g.reshape(bias, [size]) if per_column else bias
@@ -82,10 +83,13 @@ def _with_bias(g: Builder, root: ir.Node, product: ir.Value, bias: ir.Value) -> 
 
 
 def _scaling(value: ir.Value) -> tuple[list[ir.Node], ir.Value, ir.Value | None]:
-    """Undo a product with, or a division by, a number: the node, its operand and the number."""
-    node = private(value, "Mul", "Div")
+    """Match a value that is scaled by a number, as ([node], its operand, the number).
+
+    Without a match, the result is ([], value, None).
+    """
+    node = single_use_producer(value, "Mul", "Div")
     if node is not None:
-        for x, factor in both_orders(node)[: 2 if node.op_type == "Mul" else 1]:
+        for x, factor in operand_orders(node):
             number = abs(scalar(factor) or math.nan)
             if _SMALLEST_GAIN <= (number if node.op_type == "Mul" else 1 / number) <= 1:
                 return [node], x, factor

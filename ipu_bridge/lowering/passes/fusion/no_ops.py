@@ -11,7 +11,7 @@ from ipu_bridge.base.dtypes import DType
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.rewrite import rewrite
 from ipu_bridge.dialect.values import attributes, constant, dims, dtype, operands
-from ipu_bridge.lowering.passes.fusion.matching import both_orders, made_by, uniform
+from ipu_bridge.lowering.passes.fusion.matching import made_by, operand_orders, uniform
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "And": True, "Or": False}
 
@@ -23,10 +23,10 @@ def drop_no_ops(graph: ir.Graph) -> None:
 def _simplified(g: Builder, node: ir.Node) -> ir.Value | Sequence[ir.Value] | None:
     inputs, result = operands(node), node.outputs[0]
     x = inputs[0]
-    if all(constant(value) is not None for value in inputs):  # after a Where chose a constant
+    if all(constant(value) is not None for value in inputs):  # a removed Where can expose these
         return g.multi(node.op_type, *node.inputs, **attributes(node))
     if node.op_type in _NEUTRAL:
-        for kept, other in both_orders(node)[: 1 if node.op_type in ("Sub", "Div") else 2]:
+        for kept, other in operand_orders(node):
             if dims(kept) == dims(result) and uniform(other) == _NEUTRAL[node.op_type]:
                 return kept
     elif node.op_type == "Where" and (condition := uniform(x)) is not None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ipu_bridge.dialect.values import operands
-from ipu_bridge.lowering.passes.fusion.matching import private, uniform
+from ipu_bridge.lowering.passes.fusion.matching import single_use_producer, uniform
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow")
 MAX_DEPTH = 6
@@ -23,8 +23,10 @@ Terms = Mapping[Monomial, float]
 
 @dataclass(frozen=True)
 class Polynomial:
+    """A sum of terms in graph values, with the nodes that compute it."""
+
     terms: Terms
-    nodes: tuple[ir.Node, ...] = ()  # that compute it from its variables
+    nodes: tuple[ir.Node, ...] = ()
 
     @property
     def variables(self) -> set[ir.Value]:
@@ -38,10 +40,13 @@ class Polynomial:
 
 
 def of_value(value: ir.Value, depth: int = MAX_DEPTH) -> Polynomial:
-    """Its variables are the values that are shared, or are not simple arithmetic."""
+    """Read a value as a polynomial.
+
+    Its variables are the values that have several readers, or are not simple arithmetic.
+    """
     if (number := uniform(value)) is not None:
         return Polynomial({(): number})
-    node = private(value, *ARITHMETIC) if depth else None
+    node = single_use_producer(value, *ARITHMETIC) if depth else None
     found = None if node is None else of_node(node, depth)
     return found or Polynomial({(value,): 1.0})
 

@@ -14,9 +14,9 @@ from ipu_bridge.base.dtypes import F64, HALF_MAX, Array, Dims
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.rewrite import replace_node, rewrite
 from ipu_bridge.dialect.values import attributes, constant, dims, operands
-from ipu_bridge.lowering.passes.fusion.matching import sole_reader, stand_for
+from ipu_bridge.lowering.passes.fusion.matching import inherit_origins, sole_reader
 
-_MAX_COPIED_BYTES = 2**16  # of a weight that other nodes go on reading
+_MAX_COPIED_BYTES = 2**16  # a larger weight is not folded if other nodes read it too
 _HALF_SMALLEST_NORMAL = 2.0**-14
 
 
@@ -30,7 +30,7 @@ class _Chain:
 
 
 def fold_into_weights(graph: ir.Graph) -> None:
-    # By address, because a tied weight can be several views of one array.
+    # Readers are counted by address, because a tied weight can be several views of one array.
     arrays = (constant(value) for node in graph for value in node.inputs)
     readers = Counter(_address(a) for a in arrays if a is not None and a.nbytes > _MAX_COPIED_BYTES)
     with np.errstate(all="ignore"):
@@ -57,12 +57,11 @@ def _fold(readers: Counter[int], g: Builder, layer: ir.Node) -> None:
         if data.nbytes > _MAX_COPIED_BYTES and readers[_address(data)] > 1:
             return
         scaled = _scaled(layer, data, chain.scale)
-        if _overflows(data, scaled) or _magnitude(scaled) < _HALF_SMALLEST_NORMAL <= _magnitude(
-            data
-        ):
+        underflows = _magnitude(scaled) < _HALF_SMALLEST_NORMAL <= _magnitude(data)
+        if underflows or _overflows(data, scaled):
             return
         weight = g.const(scaled, name=weight.name)
-    stand_for(g, [layer, *chain.nodes])
+    inherit_origins(g, [layer, *chain.nodes])
     shift = (
         g.const(new_bias, data.dtype, rest[0].name if rest else None) if new_bias.any() else None
     )
@@ -79,9 +78,10 @@ def _chain_after(layer: ir.Node) -> _Chain:
         if node.op_type == "Reshape":
             reshapes.append(node)
         elif node.op_type in ("Add", "Sub", "Mul", "Div") and dims(node.outputs[0]) == dims(y):
-            leads = node.inputs[0] is y
-            data = _per_channel(constant(node.inputs[leads]), dims(y), channels, inner)
-            step = None if data is None else _step(node.op_type, data, leads)
+            constant_is_second = node.inputs[0] is y
+            other = node.inputs[1] if constant_is_second else node.inputs[0]
+            data = _per_channel(constant(other), dims(y), channels, inner)
+            step = None if data is None else _step(node.op_type, data, constant_is_second)
             if step is None:
                 break
             chain.nodes += [*reshapes, node]
@@ -104,19 +104,21 @@ def _per_channel(data: Array | None, shape: Dims, channels: int, inner: int) -> 
     return data.astype(F64).ravel()
 
 
-def _step(op_type: str, data: Array, leads: bool) -> tuple[Array | float, Array | float] | None:
-    """The scale and shift of one node; `leads` says that the constant is its second operand."""
+def _step(
+    op_type: str, data: Array, constant_is_second: bool
+) -> tuple[Array | float, Array | float] | None:
+    """The scale and shift that one node applies, given its constant operand `data`."""
     if not np.isfinite(data).all():
         return None
     if op_type == "Div":
-        return (1 / data, 0) if leads and data.all() else None
+        return (1 / data, 0) if constant_is_second and data.all() else None
     if op_type == "Sub":
-        return (1, -data) if leads else (-1, data)
+        return (1, -data) if constant_is_second else (-1, data)
     return (data, 0) if op_type == "Mul" else (1, data)
 
 
 def _scaled(layer: ir.Node, weight: Array, scale: Array) -> Array:
-    """Multiplied in float64 and rounded once, without a float64 copy of the whole."""
+    """The weight times a scale per channel, in float64 but without a whole float64 copy."""
     attrs = attributes(layer)
     if layer.op_type == "ConvTranspose":  # [input channel, output channel in its group, ...]
         groups = attrs["group"]
