@@ -49,13 +49,15 @@ class StandardGraph:
         self._op_types: set[str] = set()
         self._unused_results: set[str] = set()
         self._taken_by_outputs: set[str] = set()
+        self.unwanted_rewrites: list[str] = []  # by ONNX Runtime's names
         self.label = ""  # ONNX Runtime's errors quote it with the node that failed
 
     def _name(self) -> str:
         return f"v{next(self._serial)}"
 
     def input(self, element: DType, shape: Dims) -> str:
-        name = self._name()
+        # ONNX Runtime compares every operand with every input, quickly if their lengths differ.
+        name = f"graph_input_{len(self._graph.input)}"
         self._graph.input.append(helper.make_tensor_value_info(name, onnx_code(element), shape))
         return name
 
@@ -139,7 +141,7 @@ class StandardGraph:
             self._model.SerializeToString(),
             options,
             providers=["CPUExecutionProvider"],
-            disabled_optimizers=disabled_rewrites(self._op_types),
+            disabled_optimizers=disabled_rewrites(self._op_types) + self.unwanted_rewrites,
             enable_fallback=False,
         )
 

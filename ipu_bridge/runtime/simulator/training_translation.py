@@ -18,6 +18,8 @@ class TrainingTranslation(Translation):
 
     def __init__(self) -> None:
         super().__init__()
+        # It saves a step no time, and makes ONNX Runtime check the whole graph once more.
+        self.out.unwanted_rewrites.append("GemmActivationFusion")
         self._masks: list[tuple[str, Dims, float]] = []
         self.updated: dict[ir.Value, ir.Value] = {}  # a statistic, and the value that replaces it
 
