@@ -99,10 +99,11 @@ def load_in_fp16(source: onnx.ModelProto, path: Path) -> Callable[[], object]:
 
 
 def processor_seconds(function: Callable[[], object]) -> float:
+    """Of this thread: ONNX Runtime's others only spin, which would flatter a short run."""
     gc.collect()  # or a run would pay for freeing the graphs of the run before it
-    start = time.process_time()
+    start = time.thread_time()
     function()
-    return time.process_time() - start
+    return time.thread_time() - start
 
 
 def start_scaling(rounds: int = 3) -> None:

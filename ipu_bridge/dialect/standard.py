@@ -16,6 +16,7 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from ipu_bridge.base.dtypes import Array, Dims, DType
+from ipu_bridge.dialect.pieces import SessionChain
 from ipu_bridge.dialect.runtime_rewrites import disabled_rewrites
 from ipu_bridge.dialect.values import onnx_code
 
@@ -23,6 +24,9 @@ _OPSET = 20
 _IR_VERSION = 9
 # Larger constants reach ONNX Runtime by reference, which spares a copy and protobuf's size limit.
 _INLINE_BYTES = 1024
+# Pieces share no memory and nothing is fused across a cut, so only very large graphs are cut.
+_MOST_NODES_UNCUT = 16_000
+_NODES_PER_PIECE = 1_000
 
 
 class _Session(ort.InferenceSession):  # type: ignore[misc]
@@ -47,9 +51,11 @@ class StandardGraph:
         self._inlined: dict[tuple[DType, Dims, bytes], str] = {}
         self._results: dict[Hashable, list[str]] = {}
         self._op_types: set[str] = set()
+        self._written: set[str] = set()  # the results of all nodes
         self._unused_results: set[str] = set()
         self._taken_by_outputs: set[str] = set()
         self.unwanted_rewrites: list[str] = []  # by ONNX Runtime's names
+        self.may_be_cut = False  # into pieces, if it is very large; set it before any output
         self.label = ""  # ONNX Runtime's errors quote it with the node that failed
 
     def _name(self) -> str:
@@ -62,8 +68,8 @@ class StandardGraph:
         return name
 
     def output(self, value: str, element: DType, shape: Dims) -> str:
-        """Returns the output's name, which is a new one if the value is an output already."""
-        if value in self._taken_by_outputs:
+        """Returns the output's name, which is that of a copy if the value cannot be one."""
+        if value in self._taken_by_outputs or (self.may_be_cut and value not in self._written):
             value = self._copy(value)
         self._taken_by_outputs.add(value)
         self._unused_results.discard(value)
@@ -118,6 +124,7 @@ class StandardGraph:
         self._op_types.add(op_type)
         self._unused_results.difference_update(inputs)
         self._unused_results.update(outputs)
+        self._written.update(outputs)
         return outputs
 
     def _copy(self, value: str) -> str:
@@ -133,12 +140,24 @@ class StandardGraph:
         return self.op("Reshape", value, self.ints(shape))
 
     def session(self, threads: int = 0, optimize: bool = True) -> ort.InferenceSession:
-        options = quiet_session_options(threads, optimize)
-        if self._referenced:
-            values = [ort.OrtValue.ortvalue_from_numpy(a) for a in self._referenced.values()]
-            options.add_external_initializers(list(self._referenced), values)
+        """With `may_be_cut`, a very large graph gives a `SessionChain`, which has only `run`."""
+        if not self.may_be_cut or len(self._graph.node) <= _MOST_NODES_UNCUT:
+            return self._open(self._model, quiet_session_options(threads, optimize))
+
+        def open_piece(piece: onnx.ModelProto) -> ort.InferenceSession:
+            options = quiet_session_options(threads, optimize)
+            # Each piece has its own threads, which must leave the cores to those of the next.
+            options.add_session_config_entry("session.force_spinning_stop", "1")
+            return self._open(piece, options)
+
+        return SessionChain(self._model, _NODES_PER_PIECE, open_piece)
+
+    def _open(self, model: onnx.ModelProto, options: ort.SessionOptions) -> ort.InferenceSession:
+        if names := [t.name for t in model.graph.initializer if t.name in self._referenced]:
+            values = [ort.OrtValue.ortvalue_from_numpy(self._referenced[name]) for name in names]
+            options.add_external_initializers(names, values)
         return _Session(
-            self._model.SerializeToString(),
+            model.SerializeToString(),
             options,
             providers=["CPUExecutionProvider"],
             disabled_optimizers=disabled_rewrites(self._op_types) + self.unwanted_rewrites,
