@@ -2,7 +2,8 @@
 
 ONNX Runtime searches the lists of inputs and outputs for every operand when it opens a graph, and
 for every input at each run. A training step has both for each weight, so its cost would grow with
-the square of the model. Pieces of a bounded size keep it linear.
+the square of the model. Its passes also slow down once a graph outgrows the processor's cache.
+Pieces of a bounded size keep the cost linear.
 """
 
 from __future__ import annotations
@@ -37,6 +38,7 @@ class SessionChain:
     ) -> None:
         constants = {tensor.name: tensor for tensor in model.graph.initializer}
         declared = {info.name: info for info in model.graph.input}
+        self._outputs = [info.name for info in model.graph.output]
         self._sessions: list[tuple[ort.InferenceSession, list[str], list[str], list[str]]] = []
         for piece in _cut(model.graph, nodes_per_piece):
             part = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
@@ -49,14 +51,14 @@ class SessionChain:
             declared |= {output.name: _as_input(output) for output in session.get_outputs()}
             self._sessions.append((session, piece.inputs, piece.outputs, piece.last_reads))
 
-    def run(self, output_names: Sequence[str], feeds: Mapping[str, Array]) -> list[Array]:
+    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Array]) -> list[Array]:
         values = dict(feeds)
         for session, inputs, outputs, last_reads in self._sessions:
             results = session.run(outputs, {name: values[name] for name in inputs})
             values.update(zip(outputs, results, strict=True))
             for name in last_reads:
                 del values[name]
-        return [values[name] for name in output_names]
+        return [values[name] for name in output_names or self._outputs]
 
 
 def _cut(graph: onnx.GraphProto, size: int) -> list[_Piece]:

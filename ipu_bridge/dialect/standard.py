@@ -25,7 +25,7 @@ _IR_VERSION = 9
 # Larger constants reach ONNX Runtime by reference, which spares a copy and protobuf's size limit.
 _INLINE_BYTES = 1024
 # Pieces share no memory and nothing is fused across a cut, so only very large graphs are cut.
-_MOST_NODES_UNCUT = 16_000
+_MOST_NODES_UNCUT = 8_000
 _NODES_PER_PIECE = 1_000
 
 
@@ -55,7 +55,6 @@ class StandardGraph:
         self._unused_results: set[str] = set()
         self._taken_by_outputs: set[str] = set()
         self.unwanted_rewrites: list[str] = []  # by ONNX Runtime's names
-        self.may_be_cut = False  # into pieces, if it is very large; set it before any output
         self.label = ""  # ONNX Runtime's errors quote it with the node that failed
 
     def _name(self) -> str:
@@ -69,7 +68,7 @@ class StandardGraph:
 
     def output(self, value: str, element: DType, shape: Dims) -> str:
         """Returns the output's name, which is that of a copy if the value cannot be one."""
-        if value in self._taken_by_outputs or (self.may_be_cut and value not in self._written):
+        if value in self._taken_by_outputs or value not in self._written:
             value = self._copy(value)
         self._taken_by_outputs.add(value)
         self._unused_results.discard(value)
@@ -140,8 +139,8 @@ class StandardGraph:
         return self.op("Reshape", value, self.ints(shape))
 
     def session(self, threads: int = 0, optimize: bool = True) -> ort.InferenceSession:
-        """With `may_be_cut`, a very large graph gives a `SessionChain`, which has only `run`."""
-        if not self.may_be_cut or len(self._graph.node) <= _MOST_NODES_UNCUT:
+        """A very large graph gives a `SessionChain`, which has only `run`."""
+        if len(self._graph.node) <= _MOST_NODES_UNCUT or self._shares_a_large_constant():
             return self._open(self._model, quiet_session_options(threads, optimize))
 
         def open_piece(piece: onnx.ModelProto) -> ort.InferenceSession:
@@ -151,6 +150,11 @@ class StandardGraph:
             return self._open(piece, options)
 
         return SessionChain(self._model, _NODES_PER_PIECE, open_piece)
+
+    def _shares_a_large_constant(self) -> bool:
+        """Every piece that reads such a constant would hold its own copy."""
+        reads = [x for node in self._graph.node for x in node.input if x in self._referenced]
+        return len(set(reads)) < len(reads)
 
     def _open(self, model: onnx.ModelProto, options: ort.SessionOptions) -> ort.InferenceSession:
         if names := [t.name for t in model.graph.initializer if t.name in self._referenced]:

@@ -18,7 +18,6 @@ class TrainingTranslation(Translation):
 
     def __init__(self) -> None:
         super().__init__()
-        self.out.may_be_cut = True
         # It saves a step no time, and makes ONNX Runtime check the whole graph once more.
         self.out.unwanted_rewrites.append("GemmActivationFusion")
         self._masks: list[tuple[str, Dims, float]] = []
