@@ -11,16 +11,17 @@ from ipu_bridge.errors import (
     Error,
     FileError,
     InputError,
+    InternalError,
     OptionError,
     RemoteError,
     TrainingError,
 )
 
 if TYPE_CHECKING:
+    from ipu_bridge.api.compiling import compile, load
+    from ipu_bridge.api.model import Model
     from ipu_bridge.autodiff.optimizers import SGD, Adam, AdamW
-    from ipu_bridge.compiler import compile, load
     from ipu_bridge.frontends.preprocess import Preprocess
-    from ipu_bridge.model import Model
     from ipu_bridge.serving.client import connect
     from ipu_bridge.training.trainer import Trainer
 
@@ -34,6 +35,7 @@ __all__ = [
     "Error",
     "FileError",
     "InputError",
+    "InternalError",
     "Model",
     "OptionError",
     "Preprocess",
@@ -48,8 +50,8 @@ __all__ = [
 # Loaded on first use: onnx and its companions take a second, which `--help` should not pay.
 _HOMES = {
     **dict.fromkeys(["SGD", "Adam", "AdamW"], "autodiff.optimizers"),
-    **dict.fromkeys(["compile", "load"], "compiler"),
-    "Model": "model",
+    **dict.fromkeys(["compile", "load"], "api.compiling"),
+    "Model": "api.model",
     "Preprocess": "frontends.preprocess",
     "Trainer": "training.trainer",
     "connect": "serving.client",

@@ -14,9 +14,11 @@ import onnx
 from onnx import helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from ipu_bridge.compiler import compile
-from ipu_bridge.errors import CompileError, DeviceError, InputError
-from ipu_bridge.model import Model
+from ipu_bridge.api.compiling import compile
+from ipu_bridge.api.model import Model
+from ipu_bridge.errors import CompileError, DeviceError
+from ipu_bridge.interface.arguments import in_order
+from ipu_bridge.interface.signature import TensorSpec
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -55,14 +57,8 @@ class PreparedModel(BackendRep):
         return namedtupledict("Outputs", names)(*(results[name] for name in names))
 
     def _by_name(self, inputs: Any) -> dict[str, Any]:
-        if not isinstance(inputs, Mapping):
-            tensors = inputs if isinstance(inputs, list | tuple) else [inputs]
-            if len(tensors) != len(self._names):
-                raise InputError(f"Got {len(tensors)} inputs; the model takes {self._names}.")
-            inputs = dict(zip(self._names, tensors, strict=True))
-        if inputs.keys() != set(self._names):
-            raise InputError(f"Got the inputs {list(inputs)}; the model takes {self._names}.")
-        return dict(inputs)
+        specs = [TensorSpec(name, None, None) for name in self._names]
+        return dict(zip(self._names, in_order(specs, inputs), strict=True))
 
 
 class IpuBackend(Backend):

@@ -99,7 +99,7 @@ def check_op(op_type, *operands, reference=onnx_runtime, tolerance=1e-5, **node)
 
 
 def lowered_graph(compiled):
-    return compiled._current().model.graph
+    return compiled._current().segments[0].model.graph
 
 
 def lowered_ops(compiled):

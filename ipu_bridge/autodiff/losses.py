@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.base.dtypes import F32, I32
+from ipu_bridge.base.dtypes import BOOL, F32, I32
 from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.values import dims, dtype, new_value, rank
@@ -17,15 +17,26 @@ from ipu_bridge.errors import OptionError
 
 CROSS_ENTROPY = "cross_entropy"
 LOSSES = (CROSS_ENTROPY, "mse", "l1", "binary_cross_entropy", "binary_cross_entropy_with_logits")
+_NO_CLASS = -1e30  # the logit of a class that is only padding
 _TINY = 1e-12  # keeps the logarithm of a saturated probability finite
 
 
 @dataclass(frozen=True)
 class Loss:
-    """One of `LOSSES`, between the model's first output and the labels; or else that output."""
+    """One of `LOSSES`, between the model's first output and the labels; or else that output.
+
+    It appends inputs to the graph: the labels, if it has any, and then a mask, if it needs one.
+    """
 
     name: str
     ignore_index: int = -100
+    padded_axes: tuple[int, ...] = ()  # of the output, whose ends come from a bucket's padding
+
+    def masked_axes(self, output_rank: int) -> tuple[int, ...]:
+        """The axes along which the mask says what is real. Padded class labels are just ignored."""
+        if self.name != CROSS_ENTROPY:
+            return self.padded_axes
+        return tuple(axis for axis in self.padded_axes if axis == output_rank - 1)
 
     @property
     def has_labels(self) -> bool:
@@ -41,10 +52,25 @@ class Loss:
         with g.full_precision():
             y = g.cast(y, F32)
             if self.name == CROSS_ENTROPY:
-                return self._cross_entropy(g, y, _labels(g, I32, dims(y)[:-1]))
+                labels = _new_input(g, I32, dims(y)[:-1], "labels")
+                if (mask := self._mask(g, y)) is not None:
+                    y = g.where(mask, y, _NO_CLASS)
+                return self._cross_entropy(g, y, labels)
             if self.has_labels:
-                y = self._elementwise(g, y, _labels(g, F32, dims(y)))
-            return g.reduce("ReduceMean", g.reshape(y, [-1]), [0])
+                y = self._elementwise(g, y, _new_input(g, F32, dims(y), "labels"))
+            if (mask := self._mask(g, y)) is None:
+                return g.reduce("ReduceMean", g.reshape(y, [-1]), [0])
+            total, counted = (
+                g.reduce("ReduceSum", g.reshape(x, [-1]), [0])
+                for x in (g.where(mask, y, 0), g.cast(mask, F32))
+            )
+            repeats = math.prod(dims(y)) // math.prod(dims(mask))
+            return g.div(total, g.mul(g.op("Max", counted, 1), repeats))
+
+    def _mask(self, g: Builder, y: ir.Value) -> ir.Value | None:
+        axes = self.masked_axes(rank(y))
+        shape = [size if axis in axes else 1 for axis, size in enumerate(dims(y))]
+        return _new_input(g, BOOL, shape, "loss_mask") if axes else None
 
     def _cross_entropy(self, g: Builder, logits: ir.Value, labels: ir.Value) -> ir.Value:
         rows, classes = math.prod(dims(labels)), dims(logits)[-1]
@@ -67,6 +93,8 @@ class Loss:
         return g.mul(difference, difference) if self.name == "mse" else g.op("Abs", difference)
 
 
-def _labels(g: Builder, element: np.dtype, shape: Sequence[int]) -> ir.Value:
-    g.graph.inputs.append(new_value(element, shape, "labels"))
+def _new_input(g: Builder, element: np.dtype, shape: Sequence[int], name: str) -> ir.Value:
+    while any(value.name == name for value in g.graph.inputs):
+        name += "_"
+    g.graph.inputs.append(new_value(element, shape, name))
     return g.graph.inputs[-1]

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
-from ipu_bridge.base.options import flag, number
+from ipu_bridge.base.checks import flag, number
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.errors import OptionError
 

@@ -1,65 +1,194 @@
-"""The choices that a user makes when compiling."""
+"""The choices that a user makes when compiling.
+
+Each is declared once, as a field of `Options`. The keywords of `compile` and `Trainer`, their
+docstrings and the command's flags are all made from that declaration.
+"""
 
 from __future__ import annotations
 
+import argparse
+import inspect
 import math
-import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+import textwrap
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import MISSING, dataclass, field, fields
 from functools import partial
-from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
+from ipu_bridge.base.checks import count, flag, names, number, one_of, table, whole
 from ipu_bridge.errors import OptionError
 
 PRECISIONS = ("fp32", "fp16", "auto")
 DEVICES = ("auto", "ipu", "ipu_model", "simulator")
-
-
 TARGET_NAMES = ("mk1", "mk2", "bow", "c600")
 PARTIALS = ("float", "half")
 DEFAULT_TIMEOUT = 60.0  # seconds of waiting for busy IPUs
 MAX_IPUS = 64  # in one replica
+MAX_BUCKETS = 64  # combinations of sizes, over all dimensions
+
+_Check = Callable[[str, Any], Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Declaration(NamedTuple):
+    check: _Check
+    text: str
+    flag: Mapping[str, Any]  # the arguments of argparse's `add_argument`
+
+
+def _option(default: Any, check: _Check, text: str, **flag: Any) -> Any:
+    return field(default=default, metadata={Declaration: Declaration(check, text, flag)})
+
+
+def _choice(default: str, choices: tuple[str, ...], text: str) -> Any:
+    return _option(default, partial(one_of, choices=choices), text, choices=choices)
+
+
+def _names(metavar: str, text: str) -> Any:
+    return _option((), names, text, action="append", metavar=metavar)
+
+
+def _table(check: _Check, metavar: str, parse: Callable[[str], Any], text: str) -> Any:
+    """A dict. Its flag is repeated, with one KEY=VALUE each time."""
+
+    def pair(word: str) -> tuple[str, Any]:
+        key, _, value = word.rpartition("=")
+        try:
+            if key and value:
+                return key, parse(value)
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"expected {metavar}; got {word!r}")
+
+    flag = {"action": "append", "metavar": metavar, "type": pair}
+    return field(default_factory=dict, metadata={Declaration: Declaration(check, text, flag)})
+
+
+def _ipu_count(option: str, given: Any) -> int | str:
+    return given if given == "auto" else count(option, given, MAX_IPUS)
+
+
+def _optional_count(option: str, given: Any) -> int | None:
+    return None if given is None else count(option, given)
+
+
+def _number_or_word(word: str) -> int | str:
+    return int(word) if word.removeprefix("-").isdecimal() else word
+
+
+def _buckets(option: str, given: Any) -> dict[str | int, tuple[int, ...]]:
+    found: dict[str | int, tuple[int, ...]] = {}
+    for key, sizes in table(option, given, '{"width": [160, 320]}').items():
+        dimension = _number_or_word(key) if isinstance(key, str) else whole(option, key, -64, 63)
+        listed = list(sizes) if isinstance(sizes, Iterable) else [sizes]
+        if not listed:
+            raise OptionError(f"{option}: the dimension {key!r} has no sizes.")
+        checked = (count(f"Each size in {option}", size, 2**31 - 1) for size in listed)
+        found[dimension] = tuple(sorted(set(checked)))
+    if (shapes := math.prod(map(len, found.values()))) > MAX_BUCKETS:
+        raise OptionError(f"{option} makes {shapes:,} shapes; the limit is {MAX_BUCKETS}.")
+    return found
+
+
+def _pad_values(option: str, given: Any) -> dict[str, float]:
+    found = {}
+    for name, value in table(option, given, '{"input_ids": 1}').items():
+        found[name] = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(found[name], int | float):
+            raise OptionError(f"{option}: the value for {name!r} must be a number; got {value!r}.")
+    return found
+
+
+def _state(option: str, given: Any) -> dict[str, str | int]:
+    return {
+        name: output if isinstance(output, str) else whole(f"{option}: an output", output, 0, 2**20)
+        for name, output in table(option, given, '{"h": "h_next"}').items()
+    }
 
 
 @dataclass(frozen=True)
 class Options:
-    """`ipu_bridge.compile` describes each."""
+    """How to compile. Values are checked, and put in their usual form, when it is made."""
 
-    precision: str = "fp32"
-    keep_fp32: tuple[str, ...] = ()
-    tolerance: float = 0.01
-    outputs: tuple[str, ...] = ()  # empty for the model's own
-    target: str = "mk2"
-    num_ipus: int | str = "auto"
-    split_at: tuple[str, ...] = ()
-    batches_per_step: int = 1
-    replicas: int = 1
-    pipelining: bool = True
-    partials: str = "float"
-    available_memory_proportion: float = 0.6
-    batch_size: int | None = None
+    precision: str = _choice(
+        "fp32",
+        PRECISIONS,
+        '"auto" is "fp16", but for the layers that must stay in float32 for the example inputs to '
+        "come out within the tolerance",
+    )
+    keep_fp32: tuple[str, ...] = _names(
+        "NAME", 'nodes and operator types that stay in float32 under "fp16"'
+    )
+    tolerance: float = _option(
+        0.01,
+        partial(number, low=0, high=1),
+        "the largest error of an output or layer, as a share of its largest value",
+        type=float,
+    )
+    outputs: tuple[str, ...] = _names(
+        "TENSOR", "tensors at which to end the model, in place of its own outputs"
+    )
+    target: str = _choice("mk2", TARGET_NAMES, "the IPU to plan for")
+    num_ipus: int | str = _option(
+        "auto",
+        _ipu_count,
+        'the IPUs of one replica; "auto" is the fewest estimated to fit',
+        type=_number_or_word,
+        metavar="N|auto",
+    )
+    split_at: tuple[str, ...] = _names(
+        "LAYER", "the layers that begin the second and later IPUs, in place of the planner's"
+    )
+    batches_per_step: int = _option(
+        1, count, "micro-batches that one call runs in turn, joined along axis 0", type=int
+    )
+    replicas: int = _option(
+        1,
+        partial(count, most=1024),
+        "copies of the model that each take their share of a call",
+        type=int,
+    )
+    pipelining: bool = _option(
+        True,
+        flag,
+        "whether IPUs overlap micro-batches, when a step has one for each",
+        action=argparse.BooleanOptionalAction,
+    )
+    partials: str = _choice("float", PARTIALS, "the running sums of half-precision products")
+    available_memory_proportion: float = _option(
+        0.6,
+        partial(number, low=0.01, high=1),
+        "the share of a tile that one product's temporaries may take",
+        type=float,
+        metavar="SHARE",
+    )
+    batch_size: int | None = _option(
+        None,
+        _optional_count,
+        "the rows of a micro-batch; a call then takes any number, split and padded",
+        type=int,
+    )
+    buckets: Mapping[str | int, tuple[int, ...]] = _table(
+        _buckets,
+        "DIMENSION=160,320",
+        lambda sizes: [int(size) for size in sizes.split(",")],
+        "sizes for a dimension, by name or axis; a call is padded to the smallest that holds it",
+    )
+    pad_values: Mapping[str, float] = _table(
+        _pad_values, "INPUT=NUMBER", float, "what fills an input up to its bucket; by default zero"
+    )
+    state: Mapping[str, str | int] = _table(
+        _state,
+        "INPUT=OUTPUT",
+        str,
+        "inputs that stay on the device, each with the name or place of the output that feeds it",
+    )
 
     def __post_init__(self) -> None:
-        one_of("precision", self.precision, PRECISIONS)
-        one_of("target", self.target, TARGET_NAMES)
-        one_of("partials", self.partials, PARTIALS)
-        checks: dict[str, Callable[[str, Any], Any]] = {
-            "keep_fp32": names,
-            "outputs": names,
-            "split_at": names,
-            "tolerance": partial(number, low=0, high=1),
-            "available_memory_proportion": partial(number, low=0.01, high=1),
-            "num_ipus": lambda option, given: (
-                given if given == "auto" else count(option, given, MAX_IPUS)
-            ),
-            "batches_per_step": count,
-            "replicas": partial(count, most=1024),
-            "pipelining": flag,
-            "batch_size": lambda option, given: None if given is None else count(option, given),
-        }
-        for option, check in checks.items():
-            object.__setattr__(self, option, check(option, getattr(self, option)))
+        for name, declared in DECLARATIONS.items():
+            object.__setattr__(self, name, declared.check(name, getattr(self, name)))
         if self.split_at and self.num_ipus not in ("auto", len(self.split_at) + 1):
             raise OptionError(
                 f"split_at makes {len(self.split_at) + 1} stages, but num_ipus is {self.num_ipus}."
@@ -67,60 +196,41 @@ class Options:
 
     @property
     def micro_batches(self) -> int:
-        """In one step."""
+        """The micro-batches of one step, over all replicas."""
         return self.batches_per_step * self.replicas
 
-    @classmethod
-    def among(cls, values: Mapping[str, Any]) -> Options:
-        """From a mapping that may hold other things too."""
-        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+
+DECLARATIONS: Mapping[str, Declaration] = {f.name: f.metadata[Declaration] for f in fields(Options)}
+# As a keyword, an option that is empty by default is None.
+KEYWORD_DEFAULTS = {
+    f.name: None if f.default in ((), MISSING) else f.default for f in fields(Options)
+}
 
 
-def flag(option: str, given: Any) -> bool:
-    if not isinstance(given, bool):
-        raise OptionError(f"{option} must be True or False; got {given!r}.")
-    return given
+def with_option_keywords(without: Collection[str] = ()) -> Callable[[_Function], _Function]:
+    """Show the options in a function's signature and docstring, in place of its `**options`."""
 
-
-def count(option: str, given: Any, most: int = 2**20) -> int:
-    return whole(option, given, 1, most)
-
-
-def whole(option: str, given: Any, low: int, high: int) -> int:
-    if isinstance(given, bool) or not isinstance(given, Integral) or not low <= int(given) <= high:
-        raise OptionError(
-            f"{option} must be a whole number from {low:,} to {high:,}; got {given!r}."
+    def decorate(function: _Function) -> _Function:
+        signature, taken = (
+            inspect.signature(function),
+            [n for n in DECLARATIONS if n not in without],
         )
-    return int(given)
+        *own, _ = signature.parameters.values()
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        added = [inspect.Parameter(n, keyword, default=KEYWORD_DEFAULTS[n]) for n in taken]
+        function.__signature__ = signature.replace(parameters=[*own, *added])  # type: ignore[attr-defined]
+        described = (
+            textwrap.fill(f"    {name}: {DECLARATIONS[name].text}.", 96, subsequent_indent=" " * 8)
+            for name in taken
+        )
+        function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), *described])
+        return function
+
+    return decorate
 
 
-def one_of(option: str, value: Any, choices: Sequence[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise OptionError(f"{option} must be one of {', '.join(choices)}; got {value!r}.")
-
-
-def number(option: str, given: Any, low: float, high: float = math.inf) -> float:
-    if isinstance(given, bool) or not isinstance(given, Real) or not low <= float(given) <= high:
-        bounds = f"from {low:g} to {high:g}" if high < math.inf else f"of at least {low:g}"
-        raise OptionError(f"{option} must be a number {bounds}; got {given!r}.")
-    return float(given)
-
-
-def names(option: str, given: Any) -> tuple[str, ...]:
-    """One name, several, or None for none."""
-    if given is None:
-        return ()
-    items = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    if not all(isinstance(item, str) for item in items):
-        raise OptionError(f"{option} must be a name or a list of names; got {given!r}.")
-    return items
-
-
-def as_shape(name: str, given: Any) -> tuple[int, ...]:
-    try:
-        shape = tuple(map(operator.index, given))
-    except TypeError:
-        shape = (-1,)
-    if not all(0 <= size < 2**31 for size in shape):
-        raise OptionError(f"The shape of {name!r} must be a tuple of sizes; got {given!r}.")
-    return shape
+def options_for(function: Callable[..., Any], keywords: Mapping[str, Any]) -> Options:
+    """The options that a function decorated by `with_option_keywords` was given."""
+    for name in keywords.keys() - inspect.signature(function).parameters.keys():
+        raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument {name!r}")
+    return Options(**keywords)

@@ -10,10 +10,11 @@ import argparse
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from ipu_bridge.cli import check, compile, convert, devices, report, run, serve
-from ipu_bridge.errors import Error
+from ipu_bridge.errors import Error, InternalError
 
 _COMMANDS = (run, compile, convert, check, report, serve, devices)
 
@@ -37,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # what it warns of, we report as errors
     try:
         return arguments.command(arguments) or 0
+    except InternalError:
+        traceback.print_exc()
+        return 70
     except Error as error:
         print(f"ipu-bridge: {error}", file=sys.stderr)
         return 2

@@ -19,12 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ipu_bridge.inspection.check import check
+
     with progress("Checking"):
-        compilation = opening.compilation(arguments, arguments.model)
-        compilation.use_examples(
-            flags.read_inputs(arguments, compilation.inputs.values()), "--input"
-        )
-        rows, reference = compilation.check(opening.device(arguments))
+        source, request = opening.request(arguments, arguments.model, with_examples=True)
+        rows, reference = check(source, request, opening.device(arguments))
     faults = [row for row in rows if row.status != "ok"]
     if arguments.json:
         layers = [

@@ -20,11 +20,11 @@ def run(arguments: argparse.Namespace) -> None:
     from ipu_bridge.runtime.devices import SIMULATOR
 
     flags.refuse_overwriting_model(arguments)
-    model = opening.model(
-        arguments, arguments.model, SIMULATOR
-    )  # nothing runs, so any target will do
+    # Nothing runs, so the simulator will do for any target.
+    model = opening.model(arguments, arguments.model, SIMULATOR)
     signature = model.signature
-    signature.require_static_inputs()
+    if model._variant is None:
+        signature.require_static_inputs()
     if arguments.output:
         write = model.save if opening.is_executable(str(arguments.output)) else model.export_onnx
         write(arguments.output)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Paddle model's file, prefix or folder")
-    flags.add_outputs(parser)
+    flags.add_option(parser, "outputs")
     text = "the ONNX file to write; default: the model's name, in the working directory"
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=text)
 

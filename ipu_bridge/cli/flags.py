@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ipu_bridge.base.options import (
+    DECLARATIONS,
     DEFAULT_TIMEOUT,
     DEVICES,
-    PARTIALS,
-    PRECISIONS,
-    TARGET_NAMES,
+    KEYWORD_DEFAULTS,
     Options,
 )
 from ipu_bridge.cli.tensor_files import Tensors, read_tensors
@@ -41,21 +40,11 @@ def add_compile_flags(parser: argparse.ArgumentParser) -> None:
 
     repeatable("--shape", "NAME=1,3,640,640", "fix an input's free dimensions", type=_shape)
     repeatable("--constant-input", "NAME=FILE", "build an input's value into the graph")
-    add_outputs(group)
-    group.add_argument("--precision", choices=PRECISIONS, default="fp32")
-    repeatable("--keep-fp32", "NAME", "a node or operator type that stays in float32")
-    text = "the largest error of an output or layer, as a share of its largest value"
-    group.add_argument("--tolerance", type=float, default=Options.tolerance, help=text)
-    group.add_argument("--target", choices=TARGET_NAMES, default=Options.target)
-    group.add_argument("--num-ipus", type=_count_or_auto, default="auto", metavar="N|auto")
-    repeatable("--split-at", "LAYER", "begin the next IPU with this layer")
-    group.add_argument("--batches-per-step", type=int, default=1, metavar="N")
-    group.add_argument("--replicas", type=int, default=1, metavar="N")
-    group.add_argument("--pipelining", action=argparse.BooleanOptionalAction, default=True)
-    group.add_argument("--partials", choices=PARTIALS, default=Options.partials)
-    share = Options.available_memory_proportion
-    group.add_argument("--available-memory-proportion", type=float, default=share, metavar="SHARE")
-    group.add_argument("--batch-size", type=int, metavar="N", help="split and pad any rows to this")
+    repeatable("--initial-state", "NAME=FILE", "the state's first value, in place of zeros")
+    for name in DECLARATIONS:
+        add_option(group, name)
+    text = "write the graph after each pass there, and verify it"
+    group.add_argument("--dump", type=Path, metavar="FOLDER", help=text)
 
     group = parser.add_argument_group("converting images on the device")
     group.add_argument(
@@ -81,13 +70,18 @@ def _numbers(text: str) -> list[float]:
     return [float(part) for part in text.split(",")]
 
 
-def _count_or_auto(text: str) -> int | str:
-    return int(text) if text.isdecimal() else text
+def add_option(parser: argparse._ActionsContainer, name: str) -> None:
+    """The flag for a field of `Options`."""
+    _, text, settings = DECLARATIONS[name]
+    default = [] if settings.get("action") == "append" else KEYWORD_DEFAULTS[name]
+    parser.add_argument(f"--{name.replace('_', '-')}", default=default, help=text, **settings)
 
 
-def add_outputs(parser: argparse._ActionsContainer) -> None:
-    text = "end the model at this tensor; repeat for several"
-    parser.add_argument("--outputs", action="append", default=[], metavar="TENSOR", help=text)
+def options(arguments: argparse.Namespace) -> Options:
+    given = {name: getattr(arguments, name) for name in DECLARATIONS}
+    tables = {name for name, default in vars(Options()).items() if isinstance(default, dict)}
+    given.update((name, dict(given[name])) for name in tables)
+    return Options(**given)
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -1,8 +1,9 @@
-"""From a command's flags to a compilation or a model."""
+"""From a command's flags to a source, a request, an executable or a model."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 from typing import TYPE_CHECKING
 
 from ipu_bridge.base.options import Options
@@ -13,38 +14,57 @@ from ipu_bridge.errors import OptionError
 from ipu_bridge.frontends.preprocess import Preprocess
 
 if TYPE_CHECKING:
-    from ipu_bridge.compilation import Compilation
+    from ipu_bridge.api.model import Model
+    from ipu_bridge.compiler.request import Request
     from ipu_bridge.executable.executable import Executable
-    from ipu_bridge.model import Model
+    from ipu_bridge.frontends.source import Source
     from ipu_bridge.runtime.devices import Device
+    from ipu_bridge.runtime.runner import Build
 
 
 def is_executable(path: str) -> bool:
     return path.lower().endswith(".ipub")
 
 
-def compilation(arguments: argparse.Namespace, path: str) -> Compilation:
+def request(
+    arguments: argparse.Namespace, path: str, with_examples: bool = False
+) -> tuple[Source, Request]:
     """Input files, where the command has them, are the sample that `--precision auto` needs."""
-    from ipu_bridge.compilation import Compilation
+    from ipu_bridge.api.compiling import source_for
+    from ipu_bridge.compiler.request import make_request
 
-    options = Options.among(vars(arguments))
-    constants = read_tensors(arguments.constant_input)
-    found = Compilation(
-        path, options, dict(arguments.shape), None, constants, _preprocess(arguments)
+    options = flags.options(arguments)
+    source = source_for(path, options, None, None, _preprocess(arguments))
+    request_for = functools.partial(
+        make_request,
+        source,
+        options,
+        dict(arguments.shape),
+        constant_inputs=read_tensors(arguments.constant_input),
+        initial_state=read_tensors(arguments.initial_state),
+        dump=arguments.dump,
+        examples_option="--input",
     )
-    if options.precision == "auto" and "input" in arguments:
-        found.use_examples(flags.read_inputs(arguments, found.inputs.values()), "--input")
-    return found
+    found = request_for()
+    if with_examples or (options.precision == "auto" and "input" in arguments):
+        found = request_for(flags.read_inputs(arguments, found.batching.inputs))
+    return source, found
 
 
-def executable(arguments: argparse.Namespace, path: str, alone: bool = True) -> Executable:
+def executable(
+    arguments: argparse.Namespace, path: str, alone: bool = True
+) -> tuple[Executable, Build | None]:
     """`alone` says that no source model was given beside it, which the flags could be for."""
+    if not is_executable(path):
+        from ipu_bridge.api.compiling import compile_known_shapes
+
+        return compile_known_shapes(*request(arguments, path))
     from ipu_bridge.executable import archive
 
-    given = arguments.shape or arguments.constant_input or _preprocess(arguments)
-    if alone and (given or Options.among(vars(arguments)) != Options()):
+    given = (arguments.shape, arguments.constant_input, arguments.initial_state, arguments.dump)
+    if alone and (any(given) or _preprocess(arguments) or flags.options(arguments) != Options()):
         raise OptionError(f"{path} is already compiled, so flags for compiling cannot change it.")
-    return archive.load(path)
+    return archive.load(path), None
 
 
 def device(arguments: argparse.Namespace) -> Device:
@@ -53,19 +73,12 @@ def device(arguments: argparse.Namespace) -> Device:
     return devices.choose(arguments.device, arguments.timeout, arguments.cache_dir)
 
 
-def source(
-    arguments: argparse.Namespace, path: str, alone: bool = True
-) -> Compilation | Executable:
-    return (
-        executable(arguments, path, alone) if is_executable(path) else compilation(arguments, path)
-    )
-
-
 def model(arguments: argparse.Namespace, path: str, on: Device) -> Model:
-    from ipu_bridge.compiler import model_of
+    from ipu_bridge.api.model import Model
 
     with progress("Compiling"):
-        return model_of(source(arguments, path), on)
+        compiled, build = executable(arguments, path)
+        return Model(compiled, on, build)
 
 
 def _preprocess(arguments: argparse.Namespace) -> Preprocess | None:

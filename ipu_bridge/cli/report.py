@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
-from ipu_bridge.planner.largest_batch import MAX_BATCH
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,16 +18,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ipu_bridge.compiler.building import largest_report
+    from ipu_bridge.executable.executable import MAIN
+    from ipu_bridge.inspection.auto_precision import settle_precision
+    from ipu_bridge.inspection.largest_batch import MAX_BATCH, largest_batch
+
     flags.refuse_overwriting_model(arguments)
     found = {}
     if opening.is_executable(arguments.model) and not arguments.max_batch:
-        report = opening.executable(arguments, arguments.model).report
+        executable, _ = opening.executable(arguments, arguments.model)
+        report = executable.entries[MAIN].variants[-1].report
     else:
         with progress("Planning"):
-            compilation = opening.compilation(arguments, arguments.model)
-            found = {"max_batch": compilation.fix_largest_batch()} if arguments.max_batch else {}
-            compilation.settle_precision()
-            report = compilation.lowered(compilation.required_shapes(), compilation.options).report
+            source, request = opening.request(arguments, arguments.model)
+            request = settle_precision(source, request)
+            if arguments.max_batch:
+                found["max_batch"], report = largest_batch(source, request)
+            else:
+                report = largest_report(source, request)
     if arguments.output:
         report.to_html(arguments.output)
     if arguments.json:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from ipu_bridge.base.options import whole
+from ipu_bridge.base.checks import whole
 from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
 from ipu_bridge.errors import FileError, OptionError
@@ -62,11 +62,17 @@ def run(arguments: argparse.Namespace) -> None:
         raise OptionError("--tls-key needs --tls-cert.")
     metrics, endpoints = Metrics(), {}
     only_executables = all(map(opening.is_executable, paths.values()))
+    if arguments.precision == "auto" and not only_executables:
+        raise OptionError(
+            "--precision auto needs sample inputs. Give them to `ipu-bridge compile`, and "
+            "serve the .ipub that it writes."
+        )
     with server.bound_socket(arguments.host, whole("--port", arguments.port, 0, 65535)) as bound:
         for name, path in paths.items():
             with progress(f"Loading {name}"):
-                source = opening.source(arguments, path, only_executables)
-                endpoints[name] = Endpoint(name, source, opening.device(arguments), limits, metrics)
+                executable, build = opening.executable(arguments, path, only_executables)
+                device = opening.device(arguments)
+                endpoints[name] = Endpoint(name, executable, build, device, limits, metrics)
             endpoints[name].model.device.announce()
         if not token and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
             print("No token is set, so anyone who can reach this port can use it.", file=sys.stderr)

@@ -1,1 +1,1 @@
-"""What compiling produces: a lowered graph with its signature."""
+"""What compiling gives and a file holds: named tensors, and entries that share them."""

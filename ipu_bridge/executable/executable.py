@@ -1,23 +1,121 @@
-"""A lowered graph together with what the host needs to call it."""
+"""An executable: named tensors, and entries that share them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
-from ipu_bridge.base.options import Options
+from ipu_bridge.autodiff.recipe import Gradients
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.layers import Layer
-from ipu_bridge.interface.signature import Signature
+from ipu_bridge.interface.batching import Batching
+from ipu_bridge.interface.buckets import Cut
+from ipu_bridge.interface.signature import Shapes, Signature
 from ipu_bridge.planner.report import Report
+
+# The entries of a model and of a trainer.
+MAIN, TRAIN, EVALUATE = "main", "train", "evaluate"
+# Two variables of a trainer that stay on the host: its count of updates, and Dropout's seed.
+STEPS, SEED = "steps", "seed"
+
+
+def weight_variable(name: str, moment: int = 0) -> str:
+    """The variable for a trained tensor of the source, or for its first or second moment."""
+    return f"moment{moment}/{name}" if moment else f"weight/{name}"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The IPUs that a graph was planned for, and how a step uses them."""
+
+    target: str
+    ipus: int  # of one replica
+    replicas: int
+    batches_per_step: int
+    pipelined: bool
+    partials: str
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """One graph in the dialect, with the host's view of its ports.
+
+    The graph's inputs and outputs are those of `ports` that are not empty, in order. After them
+    come one input and one output for each variable in `state`.
+    """
+
+    model: ir.Model
+    ports: Signature
+    placement: Placement
+    state: tuple[str, ...] = ()
+    gradients: Gradients | None = None  # if a step trains
+
+    @property
+    def micro_batches(self) -> int:
+        """The micro-batches of one step, over all replicas."""
+        accumulation = self.gradients.recipe.accumulation if self.gradients else 1
+        return self.placement.batches_per_step * self.placement.replicas * accumulation
+
+    @property
+    def streamed_inputs(self) -> list[ir.Value]:
+        inputs = list(self.model.graph.inputs)
+        return inputs[: len(inputs) - len(self.state)]
+
+    @property
+    def streamed_outputs(self) -> list[ir.Value]:
+        outputs = list(self.model.graph.outputs)
+        return outputs[: len(outputs) - len(self.state)]
+
+    @property
+    def carried(self) -> dict[str, tuple[ir.Value, ir.Value]]:
+        """For each state variable, the input that reads it and the output that replaces it."""
+        graph, first = self.model.graph, -len(self.state)
+        pairs = zip(graph.inputs[first:], graph.outputs[first:], strict=False)
+        return dict(zip(self.state, pairs, strict=False))
+
+    @property
+    def trained(self) -> dict[str, ir.Value]:
+        """The initializers whose values are variables, by their names in the source."""
+        values = self.model.graph.initializers.values()
+        return {name: value for value in values if (name := marks.TRAINABLE.get(value))}
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """An entry compiled for one set of shapes."""
+
+    signature: Signature  # of one micro-batch, with static shapes
+    segments: tuple[Segment, ...]  # in the order that they run; ports are joined by name
+    report: Report
+    layers: tuple[Layer, ...] = ()
+    cuts: tuple[Cut, ...] = ()  # in training, those of the output that the loss is taken of
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One way to call an executable."""
+
+    signature: Signature  # what differs between calls is free
+    batching: Batching
+    variants: tuple[Variant, ...] = ()
+
+    @property
+    def by_shapes(self) -> dict[Shapes, Variant]:
+        return {variant.signature.input_shapes: variant for variant in self.variants}
 
 
 @dataclass(frozen=True)
 class Executable:
-    """The graph's inputs and outputs are, in order, those of the signature that are not empty."""
+    """What compiling gives and a file holds.
 
-    model: ir.Model
-    signature: Signature
-    options: Options
-    layers: tuple[Layer, ...]
-    report: Report
+    Its constants are the graphs' initializers. Equal ones are one array in memory, and are
+    stored once. Its variables last from call to call: state, or trained weights and their moments.
+    """
+
+    entries: Mapping[str, Entry]
+    options: Mapping[str, Any]  # a record of what it was compiled with
+    variables: Mapping[str, Array] = field(default_factory=dict)  # with their first values

@@ -17,7 +17,7 @@ _FACTOR_AND_SHIFT = {"0..1": (1 / 255, 0), "-1..1": (2 / 255, -1), "0..255": (1,
 
 
 def take_bytes(graph: ir.Graph, name: str, preprocess: Preprocess) -> None:
-    """The nodes used here mean the same in every opset."""
+    """Make an input uint8, and convert it with nodes that mean the same in every opset."""
     position, real = next((i, v) for i, v in enumerate(graph.inputs) if v.name == name)
     shape: list[Any] | None = None if real.shape is None else list(real.shape)
     nodes: list[ir.Node] = []
@@ -38,8 +38,7 @@ def take_bytes(graph: ir.Graph, name: str, preprocess: Preprocess) -> None:
 
     x = image = ir.Value(name=name, type=ir.TensorType(ir.DataType.UINT8), shape=real.shape)
     if shape and preprocess.layout:
-        order = list(range(len(shape)))
-        order.insert(axis, order.pop(-1 if preprocess.layout == "nhwc_to_nchw" else len(shape) - 3))
+        order = axis_order(len(shape), preprocess)
         image.shape = ir.Shape([shape[index] for index in np.argsort(order)])
         x = op("Transpose", x, perm=order)
     if shape and preprocess.reverse_channels:
@@ -54,10 +53,20 @@ def take_bytes(graph: ir.Graph, name: str, preprocess: Preprocess) -> None:
     graph.insert_before(graph[0], nodes) if len(graph) else graph.extend(nodes)
 
 
+def axis_order(rank: int, preprocess: Preprocess) -> list[int]:
+    """The permutation that takes the bytes' axes to the model's."""
+    order = list(range(rank))
+    if rank >= 3 and preprocess.layout == "nhwc_to_nchw":
+        order.insert(rank - 3, order.pop())
+    elif rank >= 3 and preprocess.layout == "nchw_to_nhwc":
+        order.append(order.pop(rank - 3))
+    return order
+
+
 def _channel_axis(
     name: str, shape: list[Any] | None, preprocess: Preprocess, counts: set[int]
 ) -> int:
-    """In the model's own layout."""
+    """The axis of the channels, in the model's own layout."""
     if shape is None or len(shape) not in (3, 4):
         raise OptionError(f"preprocess: the input {name!r} is no image; it needs 3 or 4 axes.")
     first, last = len(shape) - 3, len(shape) - 1

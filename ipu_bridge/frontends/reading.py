@@ -1,10 +1,8 @@
-"""From a source model to an `onnx_ir.Model` at the source's opset."""
+"""Tell what kind of source a user gave, and open it."""
 
 from __future__ import annotations
 
-import abc
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,77 +10,59 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from ipu_bridge.base.collector import rare_collections
 from ipu_bridge.errors import FileError, OptionError
 from ipu_bridge.frontends import tinymaix
+from ipu_bridge.frontends.live import is_paddle_layer, is_torch_module
 from ipu_bridge.frontends.onnx import reader as onnx_reader
 from ipu_bridge.frontends.paddle.location import locate
+from ipu_bridge.frontends.source import Provider, Source
+from ipu_bridge.frontends.stored import StoredSource
 
 
-class Provider(abc.ABC):
-    """A source from a layer above, such as a trainer, that makes its own graph."""
-
-    @property
-    @abc.abstractmethod
-    def _own_examples(self) -> Any:
-        """Inputs to use when none are given, if the graph is made for one shape; else None."""
-
-    @abc.abstractmethod
-    def _provide(self, example_inputs: Any, input_shapes: Any) -> ir.Model: ...
-
-
-def read(
-    source: Any,
+def open_source(
+    given: Any,
     example_inputs: Any = None,
     input_shapes: Any = None,
     ends: Sequence[str] = (),
-    mapped: bool = False,
-) -> ir.Model:
-    """A live model is captured at the shapes given. What follows the tensors `ends` may be lost.
+    training: bool = False,
+) -> Source:
+    """Only a live model needs examples or shapes. What follows the tensors `ends` may be lost."""
+    if example_inputs is not None and input_shapes:
+        raise OptionError("Give input_shapes or example_inputs, not both.")
+    if isinstance(given, Provider):
+        return given._as_source(example_inputs, input_shapes)
+    if is_paddle_layer(given):
+        from ipu_bridge.frontends.paddle.layer_source import LayerSource
+
+        return LayerSource(given, example_inputs, input_shapes, ends, training)
+    if is_torch_module(given):
+        if training:
+            raise OptionError(f"Export the {type(given).__name__} to ONNX to train it.")
+        from ipu_bridge.frontends.torch.module_source import ModuleSource
+
+        return ModuleSource(given, example_inputs, input_shapes)
+    return StoredSource(read(given, ends), training)
+
+
+@rare_collections()
+def read(given: Any, ends: Sequence[str] = (), mapped: bool = False) -> ir.Model:
+    """A file, or ONNX in memory.
 
     The result owns its weights, unless `mapped` lets them stay in the file for a short-lived use.
     """
-    if isinstance(source, str | os.PathLike):
-        return _from_path(Path(source), ends, mapped)
-    if isinstance(source, bytes | bytearray | memoryview):
-        return onnx_reader.from_bytes(bytes(source))
-    if isinstance(source, Provider):
-        return source._provide(example_inputs, input_shapes)
-    if isinstance(source, ir.Model):  # already read
-        return source
-    if isinstance(source, onnx.ModelProto):
-        return onnx_reader.from_proto(source)
-    if is_paddle_layer(source):
-        from ipu_bridge.frontends.paddle.capture import capture
-
-        return capture(source, example_inputs, input_shapes, ends)
-    if _is_a(source, "torch", "Module"):
-        from ipu_bridge.frontends.torch import capture as torch_capture
-
-        return torch_capture.capture(source, example_inputs, input_shapes)
+    if isinstance(given, str | os.PathLike):
+        return _from_path(Path(given), ends, mapped)
+    if isinstance(given, bytes | bytearray | memoryview):
+        return onnx_reader.from_bytes(bytes(given))
+    if isinstance(given, ir.Model):
+        return given.clone()
+    if isinstance(given, onnx.ModelProto):
+        return onnx_reader.from_proto(given)
     raise OptionError(
-        f"Cannot compile an object of type {type(source).__name__}. Give a model's path, ONNX as "
+        f"Cannot compile an object of type {type(given).__name__}. Give a model's path, ONNX as "
         "bytes or a ModelProto, a paddle.nn.Layer or a torch.nn.Module."
     )
-
-
-def is_live(source: Any) -> bool:
-    if isinstance(source, Provider):
-        return source._own_examples is not None
-    return is_paddle_layer(source) or _is_a(source, "torch", "Module")
-
-
-def default_examples(source: Any) -> Any:
-    return source._own_examples if isinstance(source, Provider) else None
-
-
-def is_paddle_layer(source: Any) -> bool:
-    return _is_a(source, "paddle", "Layer")
-
-
-def _is_a(source: Any, framework: str, class_name: str) -> bool:
-    """A framework that was never imported has no objects, so it is not imported to ask."""
-    module = sys.modules.get(framework)
-    return module is not None and isinstance(source, getattr(module.nn, class_name))
 
 
 def _from_path(path: Path, ends: Sequence[str], mapped: bool) -> ir.Model:

@@ -10,37 +10,60 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import onnx_ir as ir
 
 from ipu_bridge import _native
 from ipu_bridge.base.dtypes import HALF_MAX, Array
+from ipu_bridge.compiler.request import Request
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.values import operands, origins
-from ipu_bridge.executable.executable import Executable
+from ipu_bridge.executable.executable import Variant
+from ipu_bridge.frontends.source import Source
 from ipu_bridge.inspection.errors import largest, relative_error
-from ipu_bridge.runtime.devices import SIMULATOR
-from ipu_bridge.runtime.layers import LayerProgram
-from ipu_bridge.runtime.program import Program
+from ipu_bridge.inspection.layer_outputs import LayerOutputs
+from ipu_bridge.inspection.trials import trial_of
+from ipu_bridge.runtime.loading import load_variant
+from ipu_bridge.runtime.simulator.session import SimulatorSession
 
 MAX_PRUNING_TRIALS = 48
 _HEADROOM = 2  # other inputs will be somewhat larger than the sample
+_log = logging.getLogger("ipu_bridge")
 _progress = logging.getLogger("ipu_bridge.progress")
 
 
-def layers_to_keep(
-    full: Executable,
-    in_half: Callable[[Sequence[str]], Executable],
+def settle_precision(source: Source, request: Request) -> Request:
+    """Replace "auto" by "fp16" with the layers that the examples show to need float32."""
+    options = request.options
+    if options.precision != "auto":
+        return request
+    trial = trial_of(source, request, 'precision="auto"')
+
+    def half_with(kept: Sequence[str]) -> dict[str, Any]:
+        return {"precision": "fp16", "keep_fp32": (*options.keep_fp32, *kept)}
+
+    full = trial.variant(precision="fp32")
+    kept = _layers_to_keep(
+        full, lambda names: trial.variant(**half_with(names)), trial.sample, options.tolerance
+    )
+    _log.info("Keeping %d of %d layers in float32: %s", len(kept), len(full.layers), kept)
+    return request.with_options(**half_with(kept))
+
+
+def _layers_to_keep(
+    full: Variant,
+    in_half: Callable[[Sequence[str]], Variant],
     sample: Sequence[_native.IArray],
     tolerance: float,
 ) -> list[str]:
     """`full` is the model in float32; `in_half` compiles it with these layers kept."""
-    graph = full.model.graph
-    expected, reference = LayerProgram(_every_value(full), SIMULATOR).run(sample)
+    graph = full.segments[0].model.graph
+    expected, reference = LayerOutputs(_every_value(full), SimulatorSession()).run(sample)
 
     def passes(kept: Sequence[str]) -> bool:
         _progress.debug("trying %d layers in float32", len(kept))
-        results = Program(in_half(kept), SIMULATOR).run(sample)
+        results = load_variant(SimulatorSession(), in_half(kept))(sample)
         return all(
             relative_error(*pair) <= tolerance for pair in zip(results, expected, strict=True)
         )
@@ -52,7 +75,7 @@ def layers_to_keep(
     )
     if needed and passes(needed):
         return _pruned(needed, [], passes)
-    _, halves = LayerProgram(in_half(needed), SIMULATOR).run(sample)
+    _, halves = LayerOutputs(in_half(needed), SimulatorSession()).run(sample)
     ranked = [name for name in _by_added_error(full, reference, halves) if name not in needed]
     count = 2
     while count < len(ranked) and not passes(needed + ranked[:count]):
@@ -60,12 +83,12 @@ def layers_to_keep(
     return _pruned(ranked[:count], needed, passes)
 
 
-def _every_value(full: Executable) -> Executable:
-    """A value inside a decomposed layer can overflow too."""
+def _every_value(full: Variant) -> Variant:
+    """Treat every value as a layer, since one inside a decomposed layer can overflow too."""
     named = {layer.value for layer in full.layers}
     inner = [
         Layer(*origins(node)[0], "", "float32", value.name or "")
-        for node in full.model.graph
+        for node in full.segments[0].model.graph
         for value in node.outputs
         # A norm's unread statistics are never computed.
         if value.uses() and value.name not in named and value.dtype == ir.DataType.FLOAT
@@ -80,7 +103,7 @@ def _names(nodes: Iterable[ir.Node | None]) -> list[str]:
 
 
 def _out_of_range(graph: ir.Graph, values: dict[str, Array]) -> list[str]:
-    """The readers of such a value need float32 as much as its writer."""
+    """The layers that write or read a value near the end of half precision's range."""
     return _names(
         toucher
         for node in graph
@@ -93,9 +116,9 @@ def _out_of_range(graph: ir.Graph, values: dict[str, Array]) -> list[str]:
 
 
 def _by_added_error(
-    full: Executable, reference: dict[Layer, Array], halves: dict[Layer, Array]
+    full: Variant, reference: dict[Layer, Array], halves: dict[Layer, Array]
 ) -> list[str]:
-    """Each layer comes with those that feed it: a cancellation only shows their rounding."""
+    """Layers by the error that they add, each with those whose rounding it may only expose."""
     by_tensor = {layer.tensor: array for layer, array in halves.items()}
     measured = {
         layer.value: min(relative_error(by_tensor[layer.tensor], wanted, layer.is_mask), 1e6)
@@ -104,7 +127,7 @@ def _by_added_error(
     }
     errors: dict[ir.Value, float] = {}
     added: dict[ir.Node, float] = {}
-    for node in full.model.graph:
+    for node in full.segments[0].model.graph:
         inherited = max(errors.get(value, 0.0) for value in operands(node))
         errors.update((value, measured.get(value.name or "", inherited)) for value in node.outputs)
         added[node] = max(errors[value] for value in node.outputs) - inherited

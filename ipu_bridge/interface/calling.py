@@ -11,10 +11,13 @@ import numpy as np
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.tensors import from_numpy_like, to_iarray
 from ipu_bridge.errors import InputError
-from ipu_bridge.interface.signature import Signature
+from ipu_bridge.interface.arguments import in_order
+from ipu_bridge.interface.signature import Signature, what_it_takes
 
 
 class Callee(abc.ABC):
+    """Turns a caller's arguments into tensors in the signature's order, and the results back."""
+
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
         self._input_names = tuple(spec.name for spec in signature.inputs)
@@ -43,11 +46,11 @@ class Callee(abc.ABC):
         out = kwargs.pop("out", None) if kwargs and "out" not in self._input_names else None
         if kwargs or len(args) != len(self._input_names):
             named = dict(zip(self._input_names, args, strict=False))
-            if len(named) < len(args):
-                raise InputError(f"Got {len(args)} inputs. {self._takes()}")
             if twice := named.keys() & kwargs.keys():
-                raise InputError(f"The input {twice.pop()!r} is given twice. {self._takes()}")
-            tensors = self._in_order(named | kwargs)
+                takes = what_it_takes(self._signature.inputs)
+                raise InputError(f"The input {twice.pop()!r} is given twice. {takes}")
+            given = args if len(named) < len(args) else named | kwargs
+            tensors = in_order(self._signature.inputs, given)
         results = self._execute(tensors)
         if out is not None:
             buffers = list(out) if isinstance(out, tuple | list) else [out]
@@ -73,7 +76,7 @@ class Callee(abc.ABC):
 
     @abc.abstractmethod
     def _execute(self, tensors: Sequence[Any]) -> list[Array]:
-        """In the signature's order, both ways."""
+        """Run the model. Tensors and results are in the signature's order."""
 
     def _by_name(
         self, execute: Callable[[Sequence[Any]], list[Array]], inputs: Mapping[str, Any], out: Any
@@ -82,30 +85,22 @@ class Callee(abc.ABC):
             isinstance(out, Mapping) and set(out) <= set(self._output_names)
         ):
             raise InputError(f"out must be a dict of buffers for some of {self._output_names}.")
-        results = dict(zip(self._output_names, execute(self._in_order(inputs)), strict=False))
+        if type(inputs) is dict and tuple(inputs) == self._input_names:
+            tensors = list(inputs.values())
+        elif isinstance(inputs, Mapping):
+            tensors = in_order(self._signature.inputs, inputs)
+        else:
+            takes = what_it_takes(self._signature.inputs)
+            raise InputError(f"Expected a dict of inputs, got {type(inputs).__name__}. {takes}")
+        results = dict(zip(self._output_names, execute(tensors), strict=False))
         if out:
             filled = _fill(list(out), list(out.values()), [results[name] for name in out])
             results.update(zip(out, filled, strict=True))
         return results
 
-    def _takes(self) -> str:
-        return f"The model takes {', '.join(map(str, self._signature.inputs)) or 'no inputs'}."
-
-    def _in_order(self, inputs: Mapping[str, Any]) -> list[Any]:
-        if type(inputs) is not dict and not isinstance(inputs, Mapping):
-            raise InputError(
-                f"Expected a dict of inputs, got {type(inputs).__name__}. {self._takes()}"
-            )
-        tensors = [inputs[name] for name in self._input_names if name in inputs]
-        if not len(inputs) == len(tensors) == len(self._input_names):
-            unknown = [f"Unknown input {n!r}." for n in inputs if n not in self._input_names]
-            missing = [f"Missing input {n!r}." for n in self._input_names if n not in inputs]
-            raise InputError(" ".join([*unknown, *missing, self._takes()]))
-        return tensors
-
 
 def _fill(names: Sequence[str], buffers: Sequence[Any], results: Sequence[Array]) -> list[Array]:
-    """All are checked before any is written."""
+    """Copy results into buffers, all of which are checked before any is written."""
     views = list(map(_writable_view, names, buffers, results))
     for view, result in zip(views, results, strict=True):
         np.copyto(view, result)

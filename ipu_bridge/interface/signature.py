@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
@@ -28,6 +28,11 @@ class TensorSpec:
         return self.shape is not None and all(isinstance(size, int) for size in self.shape)
 
     @property
+    def has_free_batch(self) -> bool:
+        """Whether the first axis may have any size."""
+        return self.shape is None or (bool(self.shape) and not isinstance(self.shape[0], int))
+
+    @property
     def is_empty(self) -> bool:
         return 0 in (self.shape or ())
 
@@ -37,6 +42,11 @@ class TensorSpec:
             return "(...)"
         sizes = ["?" if size is None else str(size) for size in self.shape]
         return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+
+    def with_size(self, axis: int, size: int | str | None) -> TensorSpec:
+        shape = list(self.shape or ())
+        shape[axis] = size
+        return replace(self, shape=tuple(shape))
 
     def mismatch(self, shape: tuple[int, ...]) -> str | None:
         """What is wrong with a tensor of this shape, as the end of a sentence."""
@@ -64,10 +74,20 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Signature:
-    """With the source model's dtypes, whatever the device computes in."""
+    """A model's inputs and outputs, with the source's dtypes whatever the device computes in."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+
+    @property
+    def input_shapes(self) -> Shapes:
+        """The shapes of inputs that are all static."""
+        return cast(Shapes, tuple(spec.shape for spec in self.inputs))
+
+    @property
+    def output_shapes(self) -> Shapes:
+        """The shapes of outputs that are all static."""
+        return cast(Shapes, tuple(spec.shape for spec in self.outputs))
 
     def conflict(self, shapes: Sequence[tuple[int, ...]]) -> str | None:
         """A sentence on a named dimension to which these input shapes give two sizes."""
@@ -114,6 +134,28 @@ class Signature:
     def __str__(self) -> str:
         inputs = (f"input  {spec}" for spec in self.inputs)
         return "\n".join([*inputs, *(f"output {spec}" for spec in self.outputs)])
+
+
+def common_signature(signatures: Sequence[Signature], declared: Sequence[TensorSpec]) -> Signature:
+    """What static signatures share. A size that differs is free, under its name in `declared`."""
+
+    def common(specs: Sequence[TensorSpec], named: TensorSpec | None = None) -> TensorSpec:
+        shapes = [spec.shape or () for spec in specs]
+        if len(set(map(len, shapes))) > 1:
+            return replace(specs[0], shape=None)
+        names = (named and named.shape) or (None,) * len(shapes[0])
+        columns = zip(zip(*shapes, strict=True), names, strict=True)
+        shape = tuple(sizes[0] if len(set(sizes)) == 1 else name for sizes, name in columns)
+        return replace(specs[0], shape=shape)
+
+    inputs = zip(*(signature.inputs for signature in signatures), strict=True)
+    outputs = zip(*(signature.outputs for signature in signatures), strict=True)
+    return Signature(tuple(map(common, inputs, declared)), tuple(map(common, outputs)))
+
+
+def what_it_takes(inputs: Iterable[TensorSpec]) -> str:
+    """A sentence that ends an error about the inputs."""
+    return f"The model takes {', '.join(map(str, inputs)) or 'no inputs'}."
 
 
 def _name(element: np.dtype[Any] | None) -> str | None:

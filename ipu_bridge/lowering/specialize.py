@@ -13,7 +13,6 @@ from onnx import defs
 from ipu_bridge.base.dtypes import (
     BF16,
     F32,
-    HOST_DTYPES,
     Array,
     Dims,
     DType,
@@ -24,7 +23,8 @@ from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.marks import Origin
 from ipu_bridge.dialect.operators import OPERATORS
 from ipu_bridge.dialect.values import dims, dtype, new_value, source_names
-from ipu_bridge.errors import CompileError, OptionError, Problem
+from ipu_bridge.errors import OptionError
+from ipu_bridge.frontends.source import host_dtype
 from ipu_bridge.lowering.registry import Item
 from ipu_bridge.lowering.sweep import Sweep
 from ipu_bridge.lowering.training import Training
@@ -86,18 +86,6 @@ def specialize(
             graph.outputs.append(value)
     _check_keep_fp32(options.keep_fp32, sweep.seen)
     return graph, inputs, outputs, sweep.layers
-
-
-def host_dtype(value: ir.Value, role: str) -> DType:
-    """The dtype of a model input or output. One that cannot reach the device is refused."""
-    if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.UNDEFINED:
-        cause = "it is not declared as a tensor, and only tensors go to and from the IPU"
-    elif dtype(value) not in HOST_DTYPES:
-        cause = f"its type is {value.type.dtype.name.lower()}, which the IPU does not have"
-    else:
-        return dtype(value)
-    way_out = "Export the model with boolean, integer or float tensors there."
-    raise CompileError([Problem(value.name or "", role, cause, way_out)])
 
 
 def chosen_outputs(graph: ir.Graph, names: Collection[str]) -> list[ir.Value]:

@@ -8,11 +8,12 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from ipu_bridge.base.checks import number, one_of
 from ipu_bridge.base.files import StrPath, as_path
-from ipu_bridge.base.options import DEFAULT_TIMEOUT, DEVICES, number, one_of
+from ipu_bridge.base.options import DEFAULT_TIMEOUT, DEVICES
 from ipu_bridge.errors import DeviceError
 from ipu_bridge.planner.targets import TARGETS
-from ipu_bridge.runtime import sdk
+from ipu_bridge.runtime.popart import sdk
 
 _POLL_SECONDS = 0.25
 _NAMES = {"ipu": "an IPU", "ipu_model": "Poplar's IPU Model", "simulator": "the built-in simulator"}
@@ -35,14 +36,14 @@ class Device:
         return f"<ipu_bridge device {self.kind!r}>"
 
     def announce(self) -> None:
-        """Once for each process, and only if the choice was ours."""
+        """Log the choice of device once in a process, unless the user made it."""
         if self.reason and self.reason not in _announced:
             _announced.add(self.reason)
             level = logging.INFO if self.kind == "ipu" else logging.WARNING
             _log.log(level, "Running on %s: %s.", _NAMES[self.kind], self.reason)
 
     def check_target(self, name: str) -> None:
-        """PopART tells architectures apart, so "mk2" and "bow" count as one."""
+        """Refuse IPUs of another architecture. "mk2" and "bow" share one."""
         found = {d.architecture for d in sdk.driver().list_devices(1)} if self.kind == "ipu" else ()
         if found and TARGETS[name].architecture not in found:
             fitting = " or ".join(repr(t.name) for t in TARGETS.values() if t.architecture in found)

@@ -7,18 +7,17 @@ import json
 import os
 import urllib.parse
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import urllib3
 
+from ipu_bridge.base.checks import count, number
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.files import StrPath
-from ipu_bridge.base.options import Options, number
 from ipu_bridge.errors import InputError, OptionError, RemoteError
+from ipu_bridge.interface.batching import Batching
 from ipu_bridge.interface.calling import Callee
 from ipu_bridge.interface.signature import Signature, TensorSpec
-from ipu_bridge.runtime.batching import call_spec, micro_batch_shapes
 from ipu_bridge.serving import protocol
 
 _KEPT_CONNECTIONS = 32
@@ -69,19 +68,12 @@ class RemoteModel(Callee):
         self._url, self._credentials = url, {"authorization": f"Bearer {token}"} if token else {}
         try:
             metadata = json.loads(self._request("GET", "").data)
-            signature, self._options, is_exact = _described(metadata)
+            signature, self._batching, self._is_exact = _described(metadata)
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise RemoteError(
                 f"{url} does not describe a model of numeric tensors ({error!r})."
             ) from None
         super().__init__(signature)
-        # Sources often declare their outputs wrongly, and a local model does not hold them to it.
-        self._results = {
-            spec.name: call_spec(spec, self._options)
-            if is_exact
-            else TensorSpec(spec.name, None, None)
-            for spec in signature.outputs
-        }
 
     def close(self) -> None:
         if pool := self._pool:
@@ -97,12 +89,17 @@ class RemoteModel(Callee):
             spec.name: spec.checked(x).numpy() for spec, x in zip(specs, tensors, strict=True)
         }
         shapes = tuple(array.shape for array in inputs.values())
-        micro_batch_shapes(specs, shapes, self._options)
+        self._batching.micro_batch_shapes(shapes)
         fields = {"parameters": {"binary_data_output": True}}
         response = self._request("POST", "/infer", *protocol.pack(fields, "inputs", inputs, inputs))
-        expected = self._results
-        if self._options.batch_size:
-            expected = {n: _with_rows(spec, shapes[0][0]) for n, spec in expected.items()}
+        rows = shapes[0][0] if self._batching.step_rows else None
+        # Sources often declare their outputs wrongly, and a local model does not hold them to it.
+        expected = {
+            spec.name: self._batching.call_spec(spec, rows)
+            if self._is_exact
+            else TensorSpec(spec.name, None, None)
+            for spec in self._signature.outputs
+        }
         try:
             length = response.headers.get(protocol.JSON_LENGTH_HEADER)
             _, results = protocol.unpack(response.data, length, "outputs", expected)
@@ -143,18 +140,14 @@ class RemoteModel(Callee):
         raise refusal
 
 
-def _with_rows(spec: TensorSpec, rows: int) -> TensorSpec:
-    if not spec.shape:
-        return spec
-    axis = spec.batch_axis
-    return replace(spec, shape=(*spec.shape[:axis], rows, *spec.shape[axis + 1 :]))
-
-
-def _described(metadata: Mapping[str, Any]) -> tuple[Signature, Options, bool]:
-    """With whether the outputs are exact. Other servers have only the protocol's own fields."""
+def _described(metadata: Mapping[str, Any]) -> tuple[Signature, Batching, bool]:
+    """The signature, the batching, and whether the outputs' shapes can be relied on."""
     if own := metadata.get("ipu_bridge"):
-        options = Options(batch_size=own["batch_size"], batches_per_step=own["batches_per_step"])
-        return Signature.from_json(own["signature"]), options, own["outputs_are_exact"]
+        signature, rows = Signature.from_json(own["signature"]), own["batch_size"]
+        steps = count("batches_per_step", own["batches_per_step"], 2**30)
+        batching = Batching(signature.inputs, steps, rows and count("batch_size", rows))
+        return signature, batching, own["outputs_are_exact"]
+    # Other servers have only the protocol's own fields.
     inputs, outputs = (
         tuple(
             TensorSpec(
@@ -166,4 +159,4 @@ def _described(metadata: Mapping[str, Any]) -> tuple[Signature, Options, bool]:
         )
         for side in ("inputs", "outputs")
     )
-    return Signature(inputs, outputs), Options(), True
+    return Signature(inputs, outputs), Batching(inputs), True

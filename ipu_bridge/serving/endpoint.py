@@ -8,16 +8,14 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ipu_bridge.base.collector import collection_paused
+from ipu_bridge.api.model import Model
+from ipu_bridge.base.collector import rare_collections
 from ipu_bridge.base.dtypes import Array
-from ipu_bridge.compilation import Compilation
-from ipu_bridge.compiler import model_of
 from ipu_bridge.errors import InputError, OptionError
-from ipu_bridge.executable.executable import Executable
+from ipu_bridge.executable.executable import MAIN, Executable
 from ipu_bridge.interface.signature import Shapes
-from ipu_bridge.model import Model
-from ipu_bridge.runtime.batching import call_spec, micro_batch_shapes
 from ipu_bridge.runtime.devices import Device
+from ipu_bridge.runtime.runner import Build
 from ipu_bridge.serving import protocol
 from ipu_bridge.serving.batcher import Batcher
 from ipu_bridge.serving.limits import (
@@ -43,29 +41,26 @@ class Endpoint:
     def __init__(
         self,
         name: str,
-        source: Compilation | Executable,
+        executable: Executable,
+        build: Build | None,
         device: Device,
         limits: Limits,
         metrics: Metrics,
     ) -> None:
-        self.name, self._limits = name, limits
-        self._budget: ShapeBudget | None = None  # if the inputs have free dimensions
-        if isinstance(source, Compilation) and source.options.precision == "auto":
+        """`build` compiles the shapes that the executable lacks."""
+        self.name, self._limits, entry = name, limits, executable.entries[MAIN]
+        if entry.batching.is_stateful:
             raise OptionError(
-                "--precision auto needs sample inputs. Give them to `ipu-bridge compile`, and "
-                "serve the .ipub that it writes."
+                f"The model {name!r} keeps a state, which all clients would share. Serve it "
+                "without state=, so that each client sends its own."
             )
-        if isinstance(source, Compilation) and source.static_shapes is None:
-            budget = ShapeBudget(source.build, source.declared_signature, limits.max_shapes)
-            self._budget = budget
-            self.model = Model(source.declared_signature, source.options, device, budget)
-        else:
-            self.model = model_of(source, device)
-            self.model._load()  # so that "ready" is true
-        self._options, signature = source.options, self.model.signature
-        self._inputs = {spec.name: call_spec(spec, self._options) for spec in signature.inputs}
-        self._outputs = {spec.name: call_spec(spec, self._options) for spec in signature.outputs}
-        self._step_rows = (self._options.batch_size or 0) * self._options.micro_batches
+        self._budget = None if build is None else ShapeBudget(build, entry, limits.max_shapes)
+        self.model = Model(executable, device, self._budget)
+        self.model._load()  # so that "ready" is true
+        self._batching, signature = entry.batching, entry.signature
+        self._inputs = {spec.name: entry.batching.call_spec(spec) for spec in signature.inputs}
+        self._outputs = {spec.name: entry.batching.call_spec(spec) for spec in signature.outputs}
+        self._step_rows = entry.batching.step_rows
         # Binary requests mostly repeat their JSON. What it said, by its text and the body's length:
         self._heads: dict[tuple[bytes, int], tuple[protocol.Layout, dict[str, bool]]] = {}
         self._fields = {"model_name": name, "model_version": VERSION}
@@ -90,8 +85,8 @@ class Endpoint:
             "ipu_bridge": {
                 "signature": self.model.signature.to_json(),
                 "outputs_are_exact": not self._budget,  # or only what the source declares
-                "batch_size": self._options.batch_size,
-                "batches_per_step": self._options.micro_batches,
+                "batch_size": self._batching.batch_size,
+                "batches_per_step": self._batching.micro_batches,
             },
         }
 
@@ -108,9 +103,10 @@ class Endpoint:
         rows = len(next(iter(inputs.values()))) if skip else 1
         kind = tuple([x.shape[skip:] for x in inputs.values()])
         if kind not in self._row_bytes:
-            if self._budget:  # a shape that will not be compiled need not wait to hear so
-                shapes, specs = tuple(x.shape for x in inputs.values()), self.model.signature.inputs
-                self._budget.check(micro_batch_shapes(specs, shapes, self._options))
+            # A shape that will not be run need not wait to hear so.
+            shapes = self._batching.shapes_for(tuple(x.shape for x in inputs.values()))
+            if self._budget:
+                self._budget.check(shapes)
             if skip and rows > self._step_rows:  # one row shows how large the answer would be
                 first = {name: x[:1] for name, x in inputs.items()}
                 self._row_bytes[kind] = _bytes(await self._batcher.submit(first, is_abandoned))
@@ -182,7 +178,7 @@ class Endpoint:
                 raise Rejection(413, f"The input {name!r} has too large a shape: {x.shape}.")
         if self._step_rows:
             shapes = tuple(x.shape for x in ordered.values())
-            micro_batch_shapes(self.model.signature.inputs, shapes, self._options)
+            self._batching.micro_batch_shapes(shapes)
             first, most = next(iter(ordered)), self._step_rows * MAX_STEPS_PER_REQUEST
             if not shapes[0][0]:
                 raise InputError(f"The input {first!r} has no rows.")
@@ -231,7 +227,7 @@ async def _sized(size: int, function: Callable[..., _T], *arguments: Any) -> _T:
 def _detached(function: Callable[..., _T], arguments: tuple[Any, ...]) -> _T:
     """A refusal's traceback would keep the parsed message until the collector next ran."""
     try:
-        with collection_paused():  # it would walk the lists again and again as they are made
+        with rare_collections():  # it would walk the lists again and again as they are made
             return function(*arguments)
     except (InputError, Rejection) as error:
         refusal = error.with_traceback(None)

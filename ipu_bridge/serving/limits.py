@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ipu_bridge.base.options import count, number
+from ipu_bridge.base.checks import count, number
 from ipu_bridge.errors import CompileError, Error, InputError
 
 if TYPE_CHECKING:
-    from ipu_bridge.executable.executable import Executable
-    from ipu_bridge.interface.signature import Shapes, Signature
+    from ipu_bridge.executable.executable import Entry, Executable
+    from ipu_bridge.interface.signature import Shapes
 
 MAX_STEPS_PER_REQUEST = 1024
 BODIES_IN_MEMORY = 16  # of the largest size, over all requests
@@ -59,14 +59,16 @@ class ShapeBudget:
     """Compiles so many shapes. Those that fail have a budget of their own, and are remembered."""
 
     def __init__(
-        self, build: Callable[[Shapes], Executable], declared: Signature, limit: int
+        self, build: Callable[[str, Shapes], Executable], entry: Entry, limit: int
     ) -> None:
-        self._build, self._declared, self._limit = build, declared, limit
+        self._build, self._declared, self._limit = build, entry.signature, limit
+        self._batching, self._named = entry.batching, entry.batching.named
         self._compiled: list[Shapes] = []
         self._failed: dict[Shapes, str] = {}
 
     def check(self, shapes: Shapes) -> None:
-        """Refuse what is known to be of no use to try."""
+        """Refuse shapes that have failed, and new ones once the budget is spent."""
+        shapes = self._batching.largest_bucket(shapes)  # the buckets of a shape count as one
         if shapes in self._failed:
             raise InputError(self._failed[shapes])
         spent = (
@@ -79,11 +81,13 @@ class ShapeBudget:
                 f"Pad the inputs to one of {list(map(self._named, self._compiled))}."
             )
 
-    def __call__(self, shapes: Shapes) -> Executable:
+    def __call__(self, entry: str, shapes: Shapes) -> Executable:
         self.check(shapes)
+        shapes = self._batching.largest_bucket(shapes)
         try:
-            executable = self._build(shapes)
-            if not executable.report.fits:  # the simulator might exhaust the host on it
+            executable = self._build(entry, shapes)
+            # The simulator might exhaust the host on a shape that does not fit.
+            if not all(variant.report.fits for variant in executable.entries[entry].variants):
                 raise InputError("They are estimated not to fit the IPUs.")
         except (CompileError, InputError) as error:
             cause = self._declared.conflict(shapes) or str(error)[:2000]
@@ -91,8 +95,6 @@ class ShapeBudget:
                 f"The model cannot take the shapes {self._named(shapes)}. {cause}"
             )
             raise InputError(self._failed[shapes]) from None
-        self._compiled += [shapes] * (shapes not in self._compiled)
+        if shapes not in self._compiled:
+            self._compiled.append(shapes)
         return executable
-
-    def _named(self, shapes: Shapes) -> dict[str, tuple[int, ...]]:
-        return {spec.name: shape for spec, shape in zip(self._declared.inputs, shapes, strict=True)}

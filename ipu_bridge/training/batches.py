@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
 
 from ipu_bridge._native import IArray
-from ipu_bridge.autodiff.losses import Loss
-from ipu_bridge.base.dtypes import Array
+from ipu_bridge.autodiff.losses import CROSS_ENTROPY, Loss
+from ipu_bridge.base.dtypes import Array, Dims
 from ipu_bridge.base.tensors import to_iarray
 from ipu_bridge.dialect import marks
-from ipu_bridge.dialect.values import dims, dtype
+from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import InputError
-from ipu_bridge.interface.signature import TensorSpec
-from ipu_bridge.runtime.batching import joined_shape
+from ipu_bridge.executable.executable import Variant
+from ipu_bridge.interface.arguments import in_order
+from ipu_bridge.interface.batching import Batching
+from ipu_bridge.interface.rows import joined_shape, resized
+from ipu_bridge.interface.signature import Shapes, TensorSpec
 
 
 def split_batch(batch: Any, loss: Loss) -> tuple[Any, Any]:
@@ -33,29 +35,50 @@ def split_batch(batch: Any, loss: Loss) -> tuple[Any, Any]:
 
 
 def model_inputs(specs: Sequence[TensorSpec], given: Any) -> list[IArray]:
-    takes = f"The model takes {', '.join(map(str, specs))}."
-    if isinstance(given, Mapping):
-        if given.keys() != {spec.name for spec in specs}:
-            raise InputError(f"Got the inputs {list(given)}. {takes}")
-        given = [given[spec.name] for spec in specs]
-    tensors = given if isinstance(given, tuple | list) else [given]
-    if len(tensors) != len(specs):
-        raise InputError(f"Got {len(tensors)} inputs. {takes}")
-    return list(map(TensorSpec.checked, specs, tensors))
+    return list(map(TensorSpec.checked, specs, in_order(specs, given)))
 
 
-def checked_labels(given: Any, loss: Loss, wanted: ir.Value, count: int) -> Array:
-    """For `count` micro-batches. Axes of size 1 may differ, as in Paddle's [batch, 1]."""
+def loss_inputs(
+    labels: Any, loss: Loss, variant: Variant, batching: Batching, call: Shapes
+) -> list[IArray]:
+    """What the loss takes for a call of these shapes: labels padded to the bucket, and a mask."""
+    count, found = batching.micro_batches, []
+    values = variant.segments[0].streamed_inputs
+    wanted = iter(values[sum(not spec.is_empty for spec in variant.signature.inputs) :])
+
+    def unpadded(shape: Dims, axes: Container[int]) -> Dims:
+        cuts = [cut for cut in variant.cuts if cut.axis in axes]
+        return batching.unpadded_shape(call, 0, shape, cuts) if cuts else shape
+
+    if loss.has_labels:
+        value = next(wanted)
+        real = unpadded(dims(value), range(rank(value)))
+        if classes := marks.CLASSES.get(value):
+            classes = unpadded((*dims(value), classes), [rank(value)])[-1]
+        array = _checked_labels(labels, loss, joined_shape(real, count), classes)
+        fill = loss.ignore_index if classes else 0
+        found.append(resized(array.astype(dtype(value)), real, dims(value), count, fill))
+    elif labels is not None:
+        raise InputError(f"The loss is the model's own {loss.name!r}, so it takes no labels.")
+    for mask in wanted:
+        real = unpadded(
+            dims(mask), [rank(mask) - 1] if loss.name == CROSS_ENTROPY else range(rank(mask))
+        )
+        found.append(resized(np.ones(joined_shape(real, count), bool), real, dims(mask), count))
+    return list(map(IArray, found))
+
+
+def _checked_labels(given: Any, loss: Loss, shape: Dims, classes: int | None) -> Array:
+    """Axes of size 1 may differ from `shape`, as in Paddle's [batch, 1]."""
     if given is None:
         raise InputError(f"The loss {loss.name!r} needs labels.")
     is_plain = isinstance(given, list | tuple | int | float)
     labels = _from_python(given) if is_plain else to_iarray(given).numpy()
-    shape = joined_shape(dims(wanted), count)
     if labels.size != math.prod(shape) or labels.squeeze().shape != tuple(
         n for n in shape if n != 1
     ):
         raise InputError(f"The labels must have shape {shape}; got {labels.shape}.")
-    if classes := marks.CLASSES.get(wanted):
+    if classes:
         if labels.dtype.kind not in "iu":
             raise InputError(f"Labels for cross_entropy must be class numbers; got {labels.dtype}.")
         wrong = ((labels < 0) | (labels >= classes)) & (labels != loss.ignore_index)
@@ -66,7 +89,7 @@ def checked_labels(given: Any, loss: Loss, wanted: ir.Value, count: int) -> Arra
             )
     elif loss.name.startswith("binary") and (wrong := (labels < 0) | (labels > 1)).any():
         raise InputError(f"Labels for {loss.name} must be from 0 to 1; got {labels[wrong][0]}.")
-    return labels.reshape(shape).astype(dtype(wanted))
+    return labels.reshape(shape)
 
 
 def _from_python(given: Any) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
@@ -12,60 +13,55 @@ import numpy as np
 import onnx_ir as ir
 from tqdm import tqdm
 
-from ipu_bridge._native import IArray
 from ipu_bridge.autodiff.losses import CROSS_ENTROPY, LOSSES, Loss
 from ipu_bridge.autodiff.optimizers import Optimizer
+from ipu_bridge.autodiff.recipe import Recipe
+from ipu_bridge.base.checks import count, flag, names, number, one_of, whole
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.files import StrPath, as_path
-from ipu_bridge.base.options import (
-    DEFAULT_TIMEOUT,
-    Options,
-    count,
-    flag,
-    names,
-    number,
-    one_of,
-    whole,
+from ipu_bridge.base.options import DEFAULT_TIMEOUT, Options, options_for, with_option_keywords
+from ipu_bridge.base.tensors import IArray
+from ipu_bridge.compiler.building import recorded
+from ipu_bridge.compiler.request import make_request
+from ipu_bridge.compiler.training import build_training, training_entries
+from ipu_bridge.errors import DeviceError, InputError, OptionError
+from ipu_bridge.executable.constants import ConstantPool
+from ipu_bridge.executable.executable import (
+    EVALUATE,
+    SEED,
+    STEPS,
+    TRAIN,
+    Executable,
+    Variant,
+    weight_variable,
 )
-from ipu_bridge.compilation import Compilation
-from ipu_bridge.errors import InputError, OptionError
-from ipu_bridge.executable.executable import Executable
 from ipu_bridge.executable.onnx_export import export_onnx
-from ipu_bridge.frontends import reading
+from ipu_bridge.executable.popart_model import popart_model
+from ipu_bridge.frontends.derived import WithWeights
+from ipu_bridge.frontends.reading import open_source
+from ipu_bridge.frontends.source import Provider, Source
+from ipu_bridge.interface.signature import Shapes
+from ipu_bridge.lowering.specialize import chosen_outputs
 from ipu_bridge.planner.report import Report
-from ipu_bridge.runtime import devices, sdk
-from ipu_bridge.training.batches import model_inputs, split_batch
-from ipu_bridge.training.engine import Engine
-from ipu_bridge.training.graphs import Recipe
-from ipu_bridge.training.processes import processes
-from ipu_bridge.training.sources import FileSource, LayerSource, with_weights
+from ipu_bridge.runtime import devices
+from ipu_bridge.runtime.popart import sdk
+from ipu_bridge.runtime.processes import processes
+from ipu_bridge.runtime.runner import Runner
+from ipu_bridge.training import checkpoint as checkpoints
+from ipu_bridge.training.batches import loss_inputs, model_inputs, split_batch
+from ipu_bridge.training.checkpoint import Checkpoint
+from ipu_bridge.training.selection import select
 
 _HALF_LOSS_SCALE = 256.0
-_HALF = ir.DataType.FLOAT16
 _END = object()
 _log = logging.getLogger("ipu_bridge")
 _Rows = TypeVar("_Rows", bound=Sequence[Any] | Array)
 
 
-class Trainer(reading.Provider):
-    """Trains a copy of a model's weights. `ipu_bridge.compile(trainer)` gives the trained model.
+class Trainer(Provider):
+    """Trains a copy of a model's weights. `ipu_bridge.compile(trainer)` gives the trained model."""
 
-    Args:
-        source: an ONNX or Paddle model, as for `compile`, or a `paddle.nn.Layer`.
-        loss: "cross_entropy" (of logits), "mse", "l1", "binary_cross_entropy" or
-            "binary_cross_entropy_with_logits", on the first output; "output", if that is the loss
-            already; or the name of a tensor of the model that is.
-        optimizer: an `SGD`, `Adam` or `AdamW`.
-        ignore_index: the label that "cross_entropy" leaves out.
-        frozen: names, or patterns with *, of weights and statistics that stay as they are.
-        gradient_accumulation: micro-batches that one step takes, joined along axis 0.
-        loss_scale: keeps small gradients from vanishing; by default 256 in half precision.
-        recompute: on an IPU, trade time for memory by computing activations twice.
-        seed: of Dropout.
-
-    The other arguments are those of `compile`.
-    """
-
+    @with_option_keywords(without=("tolerance", "batches_per_step", "batch_size", "state"))
     def __init__(
         self,
         source: Any,
@@ -81,80 +77,76 @@ class Trainer(reading.Provider):
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         example_inputs: Any = None,
         constant_inputs: Mapping[str, Any] | None = None,
-        outputs: str | Sequence[str] | None = None,
-        precision: str = "fp32",
-        keep_fp32: str | Iterable[str] | None = None,
         device: str = "auto",
-        target: str = "mk2",
-        num_ipus: int | str = "auto",
-        split_at: str | Sequence[str] | None = None,
-        replicas: int = 1,
-        pipelining: bool = True,
-        partials: str = "float",
-        available_memory_proportion: float = Options.available_memory_proportion,
         timeout: float = DEFAULT_TIMEOUT,
         cache_dir: StrPath | None = None,
+        dump: StrPath | None = None,
+        **options: Any,
     ) -> None:
-        options = Options.among(locals())
-        one_of("precision", precision, ("fp32", "fp16"))
+        """The arguments that are not described here are those of `compile`.
+
+        Args:
+            source: an ONNX or Paddle model, as for `compile`, or a `paddle.nn.Layer`.
+            loss: "cross_entropy" (of logits), "mse", "l1", "binary_cross_entropy" or
+                "binary_cross_entropy_with_logits", on the first output; "output", if that is the
+                loss already; or the name of a tensor of the model that is.
+            optimizer: an `SGD`, `Adam` or `AdamW`.
+            ignore_index: the label that "cross_entropy" leaves out.
+            frozen: names, or patterns with *, of weights and statistics that stay as they are.
+            gradient_accumulation: micro-batches that one step takes, joined along axis 0.
+            loss_scale: keeps small gradients from vanishing; by default 256 in half precision.
+            recompute: on an IPU, trade time for memory by computing activations twice.
+            seed: of Dropout.
+        """
+        checked = options_for(Trainer.__init__, options)
+        one_of("precision", checked.precision, ("fp32", "fp16"))
         if not isinstance(optimizer, Optimizer) or not isinstance(loss, str):
             raise OptionError(
                 f"optimizer must be our SGD, Adam or AdamW, and loss a name such as {LOSSES}."
             )
-        scale = _HALF_LOSS_SCALE if precision == "fp16" else 1
+        self.device = devices.choose(device, timeout, cache_dir)
+        if launch := sdk.poprun():
+            checked = replace(checked, replicas=launch.local_replicas)
+        self._source = open_source(source, example_inputs, input_shapes, checked.outputs, True)
+        if self._source.state:
+            raise OptionError("The model has variables of its own. Train its source instead.")
+        graph = self._source.graph({}, training=True).graph
+        checked = _ending_at_loss(checked, loss, graph)
+        if loss_scale is None:
+            loss_scale = _default_loss_scale(checked, graph)
         self._recipe = Recipe(
             Loss(loss, whole("ignore_index", ignore_index, -(2**31), 2**31 - 1)),
             optimizer,
             count("gradient_accumulation", gradient_accumulation),
-            number("loss_scale", scale if loss_scale is None else loss_scale, 2**-24, 2**24),
+            number("loss_scale", loss_scale, 2**-24, 2**24),
             flag("recompute", recompute),
         )
-        self.device = devices.choose(device, timeout, cache_dir)
-        self.device.check_target(target)
-        if launch := sdk.poprun():
-            options = replace(options, replicas=launch.local_replicas)
-        if reading.is_paddle_layer(source):
-            self._source: FileSource | LayerSource = LayerSource(
-                source, options.outputs, example_inputs, input_shapes
-            )
-            example_inputs = input_shapes = None
-        elif reading.is_live(source):
-            raise OptionError(f"Export the {type(source).__name__} to ONNX to train it.")
-        else:
-            self._source = FileSource(source, options.outputs)
-        graph = self._source.model.graph
-        if loss_scale is None and any(v.dtype == _HALF for v in graph.initializers.values()):
-            self._recipe = replace(self._recipe, loss_scale=_HALF_LOSS_SCALE)
-        if loss not in LOSSES and loss in {value.name for node in graph for value in node.outputs}:
-            options = replace(options, outputs=(loss,))
-        elif loss not in (*LOSSES, "output"):
-            raise OptionError(
-                f"loss must be one of {(*LOSSES, 'output')}, or a tensor's name; got {loss!r}."
-            )
-        compilation = Compilation(
-            self._source.model, options, input_shapes, example_inputs, constant_inputs
+        self._request = make_request(
+            self._source, checked, input_shapes, example_inputs, constant_inputs, dump=dump
         )
-        self._engine = Engine(
-            self._source,
-            compilation,
-            self._recipe,
-            self.device,
-            names("frozen", frozen),
-            whole("seed", seed, 0, 2**64),
+        first_output = chosen_outputs(graph, checked.outputs)[0]
+        self._selection = select(
+            self._source.parameters, graph, first_output, names("frozen", frozen), optimizer
         )
-        if self._engine.shapes is not None:
-            self._engine.graph(self._engine.shapes, training=True)
+        self._has_reported_idle = False
+        self._batches_seen: int = 0  # by the `fit` that is under way
+        self._shapes = self._request.batching.known_shapes()  # those of the latest step
+        seed = whole("seed", seed, 0, 2**64)
+        self._begin(processes().from_first(lambda: self._selection.start(seed)))
+        if self._shapes is not None:
+            self._variant(TRAIN, self._shapes)
         self.device.announce()
 
     @property
     def steps(self) -> int:
         """The updates so far."""
-        return self._engine.counters.steps
+        return int(self._runner.session.read([STEPS])[STEPS])
 
     @property
     def weights(self) -> dict[str, Array]:
         """Copies of the trained weights and BatchNorm statistics, by the source's names."""
-        return {name: tensors[0].copy() for name, tensors in self._engine.state().tensors.items()}
+        held = self._runner.session.read(list(map(weight_variable, self._tensors)))
+        return {name: held[weight_variable(name)].copy() for name in self._tensors}
 
     @property
     def rank(self) -> int:
@@ -176,32 +168,27 @@ class Trainer(reading.Provider):
 
         `inputs` is a tensor, a tuple in the model's order, or a dict by name.
         """
-        engine = self._engine
-        arrays = model_inputs(engine.specs, inputs)
-        shapes = engine.micro_batch(arrays, engine.count)
-        arrays += map(IArray, engine.labels(labels, shapes, True, engine.count))
-        return engine.run(arrays, shapes, training=True)
+        arrays = model_inputs(self._runner.entries[TRAIN].batching.inputs, inputs)
+        return self._run(TRAIN, arrays, self._loss_inputs(TRAIN, arrays, labels))
 
     def evaluate(self, inputs: Any, labels: Any = None) -> float:
         """The mean loss in inference mode, on this process's data. Nothing changes."""
-        engine, loss = self._engine, self._recipe.loss
-        arrays = model_inputs(engine.specs, inputs)
+        loss, batching = self._recipe.loss, self._runner.entries[EVALUATE].batching
+        arrays = model_inputs(batching.inputs, inputs)
         # Axis 0 may be time, so it is cut into micro-batches only if it is known to be the batch.
-        pairs = list(zip((x.shape() for x in arrays), engine.shapes or (), strict=False))
-        multiples = {a[0] / b[0] if a and b and a[1:] == b[1:] else 1 for a, b in pairs}
-        parts = int(max(multiples)) if len(multiples) == 1 and max(multiples) % 1 == 0 else 1
-        if engine.count == 1 and not any(
-            isinstance((s.shape or "?")[0], int) for s in engine.specs
-        ):
-            parts = 1
-        shapes = engine.micro_batch(arrays, parts := max(parts, 1))
-        tensors = [*(x.numpy() for x in arrays), *engine.labels(labels, shapes, False, parts)]
+        accumulates = self._runner.entries[TRAIN].batching.micro_batches > 1
+        has_fixed_rows = not all(spec.has_free_batch or not spec.shape for spec in batching.inputs)
+        parts = 1
+        if self._shapes and (accumulates or has_fixed_rows):
+            parts = batching.micro_batches_in(tuple(map(IArray.shape, arrays)), self._shapes)
+        targets = self._loss_inputs(EVALUATE, arrays, labels, parts)
+        tensors = [x.numpy() for x in (*arrays, *targets)]
         losses, shares = [], []
         for part in zip(*(np.split(x, parts) if parts > 1 else [x] for x in tensors), strict=True):
-            losses.append(engine.run(list(map(IArray, part)), shapes, training=False))
-            shares.append(
-                (part[-1] != loss.ignore_index).sum() if loss.name == CROSS_ENTROPY else 1
-            )
+            own = list(map(IArray, part))
+            losses.append(self._run(EVALUATE, own[: len(arrays)], own[len(arrays) :]))
+            is_classes = loss.name == CROSS_ENTROPY
+            shares.append((part[len(arrays)] != loss.ignore_index).sum() if is_classes else 1)
         return float(np.average(losses, weights=shares)) if any(shares) else 0.0
 
     def fit(
@@ -225,8 +212,8 @@ class Trainer(reading.Provider):
                 "batches must be an iterable, and for several epochs not an iterator."
             )
         resumed = checkpoint is not None and self.load_checkpoint(checkpoint, missing_ok=True)
-        state, losses = self._engine.counters, []
-        state.batches_seen = done = state.batches_seen if resumed else 0
+        self._batches_seen = done = self._batches_seen if resumed else 0
+        losses = []
         every = itertools.chain.from_iterable(_in_step(batches) for _ in range(epochs))
         shown = flag("progress", progress) and self.rank == 0
         with tqdm(
@@ -237,67 +224,58 @@ class Trainer(reading.Provider):
                 if processes().all(self._is_usable(inputs)):
                     losses.append(self.step(inputs, labels))
                     bar.set_postfix_str(f"loss {losses[-1]:.4g}", refresh=False)
-                state.batches_seen += 1
+                self._batches_seen += 1
                 bar.update()
-                if checkpoint is not None and state.batches_seen % checkpoint_every == 0:
+                if checkpoint is not None and self._batches_seen % checkpoint_every == 0:
                     self.save_checkpoint(checkpoint)
-        if done and state.batches_seen == done:
+        if done and self._batches_seen == done:
             _log.warning("Nothing was trained: %s has seen %d batches already.", checkpoint, done)
         if checkpoint is not None:
             self.save_checkpoint(checkpoint)
         return losses
 
-    def _is_usable(self, inputs: Any) -> bool:
-        """An epoch's last batch is often short, and the model may have no shape for it."""
-        engine = self._engine
-        arrays = model_inputs(engine.specs, inputs)
-        try:
-            engine.micro_batch(arrays, engine.count)
-        except InputError:
-            pairs = zip((x.shape() for x in arrays), engine.shapes or (), strict=False)
-            if not (
-                self.steps
-                and all(a and a[1:] == b[1:] and a[0] < b[0] * engine.count for a, b in pairs)
-            ):
-                raise
-            _log.warning("Skipped a short batch of %d rows, which fits no shape.", arrays[0].dim(0))
-            return False
-        return True
-
     def save_checkpoint(self, path: StrPath) -> None:
         """Weights, optimizer state and step count, written atomically by the first process."""
         if self.rank == 0:
-            self._engine.state().save(path)
+            checkpoints.save(self._checkpoint(), path)
 
     def load_checkpoint(self, path: StrPath, *, missing_ok: bool = False) -> bool:
         """Every process must call this; the first reads the file. Returns whether there was one."""
-        own, file = self._engine.counters, as_path(path)
-        state = processes().from_first(
-            lambda: own.from_file(file) if file.exists() or not missing_ok else None
-        )
-        if state is not None:
-            self._engine.restore(state)
-        return state is not None
+
+        def read() -> Checkpoint | None:
+            if missing_ok and not as_path(path).exists():
+                return None
+            return self._selection.check(checkpoints.load(path), path)
+
+        if (found := processes().from_first(read)) is None:
+            return False
+        if found.tensors.keys() == self._tensors.keys():
+            self._restore(found)
+        else:  # other tensors are trained, which needs other graphs
+            self._runner.close()
+            self._begin(found)
+        return True
 
     def write_back(self, layer: Any = None) -> None:
         """Copy the trained weights into the Paddle layer: by default, the source."""
-        self._source.write_back(layer, self.weights)
+        self._source.write_back(self.weights, layer)
 
     def export_onnx(self, path: StrPath) -> None:
         """Write the source model with its trained weights, as standard ONNX."""
-        export_onnx(self._provide(None, None), path)
+        export_onnx(self._as_source(None, None).graph({}), path)
 
     def export_training_onnx(self, path: StrPath) -> None:
         """Write the lowered graph, ending in "loss", for a stock `popart.TrainingSession`."""
-        export_onnx(with_weights(self._executable().model, self.weights), path)
+        weights = {weight_variable(name): data for name, data in self.weights.items()}
+        export_onnx(popart_model(self._current().segments[0], weights), path)
 
     def report(self) -> Report:
         """Estimated memory and speed of a training step on the target."""
-        return self._executable().report
+        return self._current().report
 
     def close(self) -> None:
         """Release the IPUs. The weights can still be read and saved."""
-        self._engine.close()
+        self._runner.close()
 
     def __enter__(self) -> Self:
         return self
@@ -305,19 +283,107 @@ class Trainer(reading.Provider):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @property
-    def _own_examples(self) -> Any:
-        return self._source.examples
+    def _as_source(self, example_inputs: Any, input_shapes: Any) -> Source:
+        return WithWeights(self._source.with_examples(example_inputs, input_shapes), self.weights)
 
-    def _provide(self, example_inputs: Any, input_shapes: Any) -> ir.Model:
-        return with_weights(
-            self._source.graph_for(example_inputs, input_shapes, False), self.weights
+    def _begin(self, start: Checkpoint) -> None:
+        """Make the runner whose variables are the tensors of `start`."""
+        request, recipe = self._request, self._recipe
+        self._tensors = {name: len(tensors) for name, tensors in start.tensors.items()}
+        build = functools.partial(
+            build_training, self._source, request, recipe, frozenset(self._tensors), ConstantPool()
         )
+        executable = Executable(training_entries(request, recipe), recorded(request))
+        self._runner = Runner(executable, self.device, build)
+        self._restore(start)
 
-    def _executable(self) -> Executable:
-        if self._engine.shapes is None:
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        variables = {STEPS: np.array(checkpoint.steps), SEED: np.array(checkpoint.seed)}
+        for name, tensors in checkpoint.tensors.items():
+            variables.update((weight_variable(name, i), x) for i, x in enumerate(tensors))
+        self._runner.session.write(variables)
+        self._batches_seen = checkpoint.batches_seen
+
+    def _checkpoint(self) -> Checkpoint:
+        keys = {
+            n: [weight_variable(n, i) for i in range(size)] for n, size in self._tensors.items()
+        }
+        held = self._runner.session.read([*itertools.chain(*keys.values()), SEED, STEPS])
+        tensors = {name: tuple(held[key] for key in own) for name, own in keys.items()}
+        kind = self._recipe.optimizer.kind
+        return Checkpoint(kind, int(held[SEED]), int(held[STEPS]), self._batches_seen, tensors)
+
+    def _current(self) -> Variant:
+        if self._shapes is None:
             raise OptionError("The inputs have free dimensions. Give input_shapes, or take a step.")
-        return self._engine.graph(self._engine.shapes, training=True).executable
+        return self._variant(TRAIN, self._shapes)
+
+    def _variant(self, entry: str, shapes: Shapes) -> Variant:
+        if any(0 in shape for shape in shapes):
+            raise InputError(f"An input is empty: the shapes are {shapes}.")
+        variant = self._runner.variant(entry, shapes)
+        if (gradients := variant.segments[0].gradients) and not self._has_reported_idle:
+            self._has_reported_idle = True
+            unused = [name for name, p in self._source.parameters.items() if p.kind == "unused"]
+            if idle := [
+                n for n in (*self._selection.weights, *unused) if n not in gradients.by_weight
+            ]:
+                _log.warning(
+                    "%d weights get no gradient from the loss, and stay as they are: %s",
+                    len(idle),
+                    ", ".join(idle[:8]),
+                )
+        return variant
+
+    def _loss_inputs(
+        self, entry: str, arrays: Sequence[IArray], labels: Any, parts: int = 1
+    ) -> list[IArray]:
+        """`parts` is the number of steps that the arrays are for."""
+        if self._runner.is_closed:
+            raise DeviceError("The trainer is closed.")
+        batching, call = self._runner.entries[entry].batching, tuple(map(IArray.shape, arrays))
+        if parts > 1:
+            batching = replace(batching, micro_batches=parts)
+        variant = self._variant(entry, batching.shapes_for(call))
+        return loss_inputs(labels, self._recipe.loss, variant, batching, call)
+
+    def _run(self, entry: str, arrays: Sequence[IArray], targets: Sequence[IArray]) -> float:
+        batching = self._runner.entries[entry].batching
+        shapes = batching.shapes_for(tuple(map(IArray.shape, arrays)))
+        step = self._runner.step(entry, shapes)
+        if entry == TRAIN:
+            self._shapes = shapes
+        (loss,) = step([*batching.padded(arrays), *targets])
+        return float(loss)
+
+    def _is_usable(self, inputs: Any) -> bool:
+        """An epoch's last batch is often short, and the model may have no shape for it."""
+        batching = self._runner.entries[TRAIN].batching
+        call = tuple(map(IArray.shape, model_inputs(batching.inputs, inputs)))
+        try:
+            if any(0 in shape for shape in batching.shapes_for(call)):
+                raise InputError(f"An input is empty: the shapes are {call}.")
+        except InputError:
+            if not (self.steps and self._shapes and batching.is_short(call, self._shapes)):
+                raise
+            _log.warning("Skipped a short batch of %d rows, which fits no shape.", call[0][0])
+            return False
+        return True
+
+
+def _ending_at_loss(options: Options, loss: str, graph: ir.Graph) -> Options:
+    if loss not in LOSSES and loss in {value.name for node in graph for value in node.outputs}:
+        return replace(options, outputs=(loss,))
+    if loss not in (*LOSSES, "output"):
+        raise OptionError(
+            f"loss must be one of {(*LOSSES, 'output')}, or a tensor's name; got {loss!r}."
+        )
+    return options
+
+
+def _default_loss_scale(options: Options, graph: ir.Graph) -> float:
+    has_halves = any(value.dtype == ir.DataType.FLOAT16 for value in graph.initializers.values())
+    return _HALF_LOSS_SCALE if options.precision == "fp16" or has_halves else 1
 
 
 def _in_step(batches: Iterable[Any]) -> Iterator[Any]:

@@ -137,7 +137,9 @@ def test_against_finite_differences(case):
 
 def test_every_rule_has_a_case():
     covered = {
-        node.op_type for case in CASES for node in with_loss(case)[0]._executable().model.graph
+        node.op_type
+        for case in CASES
+        for node in with_loss(case)[0]._current().segments[0].model.graph
     }
     # These are checked against Paddle, and by the tests of half precision and Dropout.
     assert RULES.keys() - covered <= {"BatchNormalization", "Dropout", "Cast", "Identity"}

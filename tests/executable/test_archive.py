@@ -36,7 +36,7 @@ def same(got, expected):
 
 def test_a_loaded_model_is_the_saved_one_and_is_not_lowered_again(saved, monkeypatch, tmp_path):
     model, layers = ipu_bridge.compile(SOURCE, **OPTIONS), {}
-    monkeypatch.setattr("ipu_bridge.compilation.lower", None)
+    monkeypatch.setattr("ipu_bridge.compiler.building.lower", None)
     loaded = ipu_bridge.load(saved)
     assert same(loaded.run(X, on_layer=layers.__setitem__), model.run(X))
     assert list(layers) == ["e", "b", "last", "best"]
@@ -90,7 +90,7 @@ def test_wrong_cut_and_newer_files_are_named(saved, tmp_path):
     with zipfile.ZipFile(saved) as old, zipfile.ZipFile(tmp_path / "newer.ipub", "w") as new:
         new.writestr(
             "manifest.json",
-            json.dumps(json.loads(old.read("manifest.json")) | {"format_version": 2}),
+            json.dumps(json.loads(old.read("manifest.json")) | {"format_version": 99}),
         )
     (tmp_path / "cut.ipub").write_bytes(saved.read_bytes()[:-30])
     onnx.save(SOURCE, tmp_path / "m.onnx")

@@ -12,9 +12,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ipu_bridge._native import IArray
+from ipu_bridge.dialect.operators import OPERATORS
+from ipu_bridge.dialect.operators.record import KernelKind
 from ipu_bridge.dialect.values import dims, dtype
-from ipu_bridge.runtime.simulator.translation import SimulatorSession
+from ipu_bridge.runtime.simulator.translation import Translation
 
 DTYPES = [np.dtype(name) for name in ["?", "i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]]
 current = None  # the Machine of the running test
@@ -104,6 +105,8 @@ class Session:
         self.graph = ir.from_proto(self.proto).graph
         self.values = ir.convenience.create_value_mapping(self.graph)
         self.host, self.on_device = self._variables(), None
+        self.updates = self._take_updates()
+        need(self.anchors, "User must specify an anchor tensor when doing inference.")
         self._check_options(options)
 
     def _variables(self):
@@ -123,6 +126,30 @@ class Session:
             if "Adam" in kind:
                 found[f"Step___{name}"] = np.zeros((), np.float32)
         return found
+
+    def _take_updates(self):
+        """The value that each variable gets after a micro-batch, as PopART's preparation has it."""
+
+        def ipu(node):
+            return node.attributes.get_int("__ipu_number")
+
+        def is_view_of_a_variable(value):
+            node = value.producer()
+            if node is None or node.op_type == "Constant":
+                return value.name in self.host
+            is_view = OPERATORS[node.op_type].kernel is KernelKind.VIEW
+            return is_view and any(map(is_view_of_a_variable, filter(None, node.inputs)))
+
+        updates = {}
+        for node in [node for node in self.graph if node.op_type == "CopyVarUpdate"]:
+            variable, new = node.inputs
+            need(not is_view_of_a_variable(new), "updates run in any order, so this is a race")
+            first_reader = next(reader for reader in self.graph if variable in reader.inputs)
+            # PopART drops the others without a word.
+            if not self.options["constantWeights"] and ipu(node) == ipu(first_reader):
+                updates[variable.name] = new
+            self.graph.remove(node, safe=True)
+        return updates
 
     def _check_options(self, options):
         marks = {
@@ -190,15 +217,23 @@ class Session:
             view(outputs[self.loss])[...] = self.machine.losses.pop(0)
             self.on_device = {name: array + 1 for name, array in self.on_device.items()}
             return
-        simulator = SimulatorSession(self._with_constants())
         for index in range(self.count):
-            feeds = (
-                self.inputs[v.name].reshape(self.count, *dims(v))[index, ...]
-                for v in self.graph.inputs
-            )
-            results = simulator.run(list(map(IArray, feeds)))
-            for value, result in zip(self.graph.outputs, results, strict=True):
-                view(outputs[value.name]).reshape(self.count, -1)[index] = result.ravel()
+            graph, translation = self._with_constants(), Translation()
+            feeds = {
+                translation.input(v): self.inputs[v.name].reshape(self.count, *dims(v))[index, ...]
+                for v in graph.inputs
+            }
+            for node in graph:
+                translation.node(node)
+            wanted = dict.fromkeys([*map(self.values.get, self.anchors), *self.updates.values()])
+            names = list(map(translation.output, wanted))
+            results = dict(zip(wanted, translation.out.session().run(names, feeds), strict=True))
+            for name in self.anchors:
+                view(outputs[name]).reshape(self.count, -1)[index] = results[
+                    self.values[name]
+                ].ravel()
+            for name, value in self.updates.items():
+                self.on_device[name] = results[value]
 
     def _with_constants(self):
         for name, array in (self.on_device or {}).items():

@@ -10,7 +10,8 @@ import pytest
 import ipu_bridge
 from ipu_bridge._native import IArray
 from ipu_bridge.cli import main
-from ipu_bridge.runtime import devices, sdk
+from ipu_bridge.runtime import devices
+from ipu_bridge.runtime.popart import sdk
 from tests.popart_double.backend import Device
 from tests.support import assert_close, assert_matches, normal, one_node, parse
 
@@ -97,7 +98,7 @@ def test_new_shapes_and_inspection_share_the_one_ipu(pod):
 def test_the_driver_checks_every_buffer(pod):
     model = ipu_bridge.compile(MODEL)
     model(X)
-    session, y = model._latest[1]._session.driver_session, IArray(np.empty_like(X))
+    session, y = model._runner.session._resident.driver, IArray(np.empty_like(X))
     for wrong in (X[:1], X.astype("f2"), X.astype("f8")):
         with pytest.raises(ipu_bridge.InputError):
             session.run({"x": IArray(wrong)}, {"y": y})

@@ -77,6 +77,6 @@ def test_quantisation_after_a_trained_weight_is_refused():
 @pytest.mark.parametrize("alpha", [0.0, -0.5])
 def test_popart_gets_no_leaky_relu_whose_result_hides_its_side(alpha):
     learner = trainer(net(f"d = LeakyRelu<alpha = {alpha}>(a)", rows=8))
-    assert "LeakyRelu" not in {node.op_type for node in learner._executable().model.graph}
+    assert "LeakyRelu" not in {node.op_type for node in learner._current().segments[0].model.graph}
     same = trainer(net("d = PRelu(a, k)", k=[alpha] * 6), frozen="k")
     assert learner.fit([(X, LABELS)] * 3) == pytest.approx(same.fit([(X, LABELS)] * 3))

@@ -60,7 +60,7 @@ def test_a_schedule_needs_no_new_graph_and_frozen_weights_stay():
         before = learner.weights["v"]
         learner.step(X, LABELS)
         moved.append(not np.array_equal(learner.weights["v"], before))
-    assert (moved, list(learner.weights), len(learner._engine._graphs)) == (
+    assert (moved, list(learner.weights), len(learner._runner._groups)) == (
         [False, True, False],
         ["v"],
         1,
@@ -318,7 +318,7 @@ class TestOnTheDriver:
         assert (found["Step___w"], found["Accl2___w"].max()) == (3, 3)
 
     def test_a_bad_loss_goes_back_to_the_last_snapshot(self, machine, monkeypatch):
-        monkeypatch.setattr("ipu_bridge.training.popart.STEPS_PER_SNAPSHOT", 2)
+        monkeypatch.setattr("ipu_bridge.runtime.popart.training.STEPS_PER_SNAPSHOT", 2)
         machine.losses[3], learner = np.nan, trainer()
         with pytest.raises(ipu_bridge.TrainingError, match=r"step 4.*after step 2"):
             learner.fit([(X, LABELS)] * 4)

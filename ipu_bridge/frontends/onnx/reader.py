@@ -10,7 +10,6 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from ipu_bridge.base.collector import collection_paused
 from ipu_bridge.base.files import checked_size
 from ipu_bridge.errors import FileError
 from ipu_bridge.frontends.onnx.external_data import ExternalData
@@ -37,7 +36,6 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
         raise FileError(f"{label} is not an ONNX model, or is truncated or damaged.") from error
 
 
-@collection_paused()
 def from_proto(proto: onnx.ModelProto, path: Path | None = None) -> ir.Model:
     """The result shares nothing with `proto`, which is left as it was."""
     label = str(path or "The model")

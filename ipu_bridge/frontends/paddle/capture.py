@@ -19,7 +19,7 @@ from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.tensors import from_numpy_like, to_iarray
 from ipu_bridge.dialect import marks
 from ipu_bridge.errors import CompileError, Error, Problem
-from ipu_bridge.frontends.live import last_line, named_examples, split_arguments
+from ipu_bridge.frontends.live import last_line, split_arguments
 from ipu_bridge.frontends.paddle import dropout, reader
 from ipu_bridge.frontends.paddle.location import ModelFiles
 
@@ -30,29 +30,28 @@ _TENSOR_TYPES = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
 
 def capture(
     layer: Any,
-    example_inputs: Any,
-    input_shapes: Any,
+    examples: Mapping[str, Array],
     ends: Sequence[str],
     training: bool = False,
-    resting: Sequence[Any] = (),
+    in_eval_mode: Sequence[Any] = (),
 ) -> ir.Model:
-    """A capture for `training` is random, so it cannot be checked; check the other one first.
+    """Capture the layer, and compare the capture with an eager run.
 
-    It leaves the sublayers `resting` in evaluation mode. The model is marked with the buffers
-    that the forward changes.
+    A capture for `training` is random, so it cannot be compared; make the other one first. The
+    sublayers `in_eval_mode` do not train in it. The model is marked with the buffers that the
+    forward changes.
     """
     label = type(layer).__name__
     with (
         tempfile.TemporaryDirectory() as folder,
-        _borrowed(layer, training, resting),
+        _borrowed(layer, training, in_eval_mode),
         dropout.made_explicit(layer) if training else contextlib.nullcontext(),
         paddle.set_grad_enabled(True) if training else contextlib.nullcontext(),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
         prefix = Path(folder, "model")
-        examples = named_examples(layer.forward, example_inputs, input_shapes)
-        probes = {name: _telling(example) for name, example in examples.items()}
+        probes = {name: _varied(example) for name, example in examples.items()}
         with _blamed(label, "its forward fails on the example inputs"), _state_kept(layer):
             args, kwargs = split_arguments(layer.forward, _tensors(probes))
             before = _buffers(layer) if training else {}
@@ -85,6 +84,17 @@ def capture(
     }
     marks.WRITTEN_BUFFERS.set(model, written)
     return model
+
+
+def run_eagerly(layer: Any, examples: Mapping[str, Array]) -> list[Array]:
+    with (
+        _borrowed(layer, False, ()),
+        _blamed(type(layer).__name__, "its forward fails on the example inputs"),
+        _state_kept(layer),
+        paddle.no_grad(),
+    ):
+        args, kwargs = split_arguments(layer.forward, _tensors(examples))
+        return _arrays(layer(*args, **kwargs))
 
 
 def _buffers(layer: Any) -> dict[str, Array]:
@@ -139,8 +149,8 @@ def held_in_eval_mode(layer: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _borrowed(layer: Any, training: bool, resting: Sequence[Any]) -> Iterator[None]:
-    """In the mode asked for and with plain `forward`s; afterwards every attribute is as it was."""
+def _borrowed(layer: Any, training: bool, in_eval_mode: Sequence[Any]) -> Iterator[None]:
+    """Put the layer in a mode, with plain `forward`s. Afterwards every attribute is as it was."""
     saved = [(part, dict(vars(part))) for part in layer.sublayers(include_self=True)]
     try:
         for part, attributes in saved:
@@ -149,7 +159,7 @@ def _borrowed(layer: Any, training: bool, resting: Sequence[Any]) -> Iterator[No
                 bound = function if inspect.ismethod(function) else function.__get__(part)
                 vars(part)["forward"] = bound
         (layer.train if training else layer.eval)()
-        for part in resting:
+        for part in in_eval_mode:
             part.training = False
         yield
     finally:
@@ -163,7 +173,7 @@ def _borrowed(layer: Any, training: bool, resting: Sequence[Any]) -> Iterator[No
 
 @contextlib.contextmanager
 def _state_kept(layer: Any) -> Iterator[None]:
-    """A forward may count its calls in a buffer."""
+    """Restore the buffers afterwards, since a forward may count its calls in one."""
     # A recurrent layer's dropout state has no memory to copy.
     buffers = [(b, b.clone()) for b in layer.buffers() if b._is_initialized()]
     tables = [(part._buffers, dict(part._buffers)) for part in layer.sublayers(include_self=True)]
@@ -195,8 +205,8 @@ def _blamed(label: str, cause: str) -> Iterator[None]:
         ) from error
 
 
-def _telling(example: Array) -> Array:
-    """All zeros or all ones would hide a dropped addition or multiplication."""
+def _varied(example: Array) -> Array:
+    """The example, with noise if it is uniform, which would hide a dropped sum or product."""
     if example.dtype.kind != "f" or not example.size or example.min() != example.max():
         return example
     return np.asarray(example + np.random.default_rng(0).random(example.shape), example.dtype)

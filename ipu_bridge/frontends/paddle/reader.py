@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ipu_bridge.base.collector import collection_paused
 from ipu_bridge.base.files import checked_size
 from ipu_bridge.errors import FileError, InputError
 from ipu_bridge.frontends.paddle.converter import convert
@@ -17,7 +16,6 @@ from ipu_bridge.frontends.paddle.pir import read_pir
 from ipu_bridge.frontends.paddle.program import MAX_PROGRAM_BYTES, MalformedProgram
 
 
-@collection_paused()
 def read(
     files: ModelFiles,
     ends: Sequence[str] = (),

@@ -1,21 +1,18 @@
-"""The built-in simulator: ONNX Runtime's arithmetic with the IPU's behaviour.
+"""Write a dialect graph as one that has the IPU's behaviour in ONNX Runtime's arithmetic.
 
 ONNX Runtime computes half precision in float32 and does not round between operators. So here
-every half tensor is held as float32, and each result is saturated and rounded explicitly. This
-models numbers, not time or memory, and is not Graphcore's IPUModel.
+every half tensor is held as float32, and each result is saturated and rounded explicitly.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge import _native
-from ipu_bridge.base.collector import collection_paused
 from ipu_bridge.base.dtypes import F16, F32, HALF_MAX, I32, I64, Array, DType
 from ipu_bridge.dialect.meanings import write_standard
 from ipu_bridge.dialect.operators import (
@@ -37,41 +34,9 @@ from ipu_bridge.dialect.values import (
     stored,
 )
 from ipu_bridge.errors import DeviceError, StoppedOnData
-from ipu_bridge.runtime.batching import one_by_one
 
 _NEVER_OVERFLOW = operators_with(Results.BOUNDED) | operators_with(Results.NO_OVERFLOW)
 _CARRY_INFINITY = operators_where(lambda operator: operator.carries_infinity)
-
-
-class SimulatorSession:
-    @collection_paused()
-    def __init__(self, graph: ir.Graph, micro_batches: int = 1) -> None:
-        self._count, self._shapes = micro_batches, [dims(value) for value in graph.inputs]
-        translation = Translation()
-        self._inputs = [translation.input(value) for value in graph.inputs]
-        for node in graph:
-            translation.node(node)
-        self._outputs = [translation.output(value) for value in graph.outputs]
-        try:
-            self._session = translation.out.session() if self._outputs else None
-        except Exception as error:  # ONNX Runtime's errors share no other base
-            raise device_error("load", error) from error
-
-    def run(self, inputs: Sequence[_native.IArray]) -> list[Array]:
-        return (
-            self._run(inputs)
-            if self._count == 1
-            else one_by_one(self._run, inputs, self._shapes, self._count)
-        )
-
-    def _run(self, inputs: Sequence[_native.IArray]) -> list[Array]:
-        if self._session is None:
-            return []
-        feeds = {name: array.numpy() for name, array in zip(self._inputs, inputs, strict=True)}
-        try:
-            return self._session.run(self._outputs, feeds)
-        except Exception as error:
-            raise device_error("run", error) from error
 
 
 def device_error(action: str, error: Exception) -> DeviceError:
@@ -97,6 +62,11 @@ class Translation:
         self._names[value] = self.out.cast(name, F32) if dtype(value) == F16 else name
         self._maybe_infinite.add(value)
         return name
+
+    def fed_constant(self, value: ir.Value) -> str:
+        """An input that is given a constant's `held` array at each run, so that none is copied."""
+        self._names[value] = self.out.input(_held_as(dtype(value)), dims(value))
+        return self._names[value]
 
     def output(self, value: ir.Value) -> str:
         name = self._name(value)
@@ -142,8 +112,7 @@ class Translation:
 
     def _name(self, value: ir.Value) -> str:
         if value not in self._names:
-            data = _native.IArray(stored(value)).astype(_held_as(dtype(value))).numpy()
-            self._names[value] = self.out.constant(data)
+            self._names[value] = self.out.constant(held(stored(value)))
         return self._names[value]
 
     def _refusing_negatives(self, indices: str) -> str:
@@ -191,6 +160,11 @@ class Translation:
             pole = out.op("Or", out.op("IsInf", x), out.op("Equal", x, out.constant(0, F32)))
             return out.op("And", infinite, pole)
         return infinite
+
+
+def held(data: Any) -> Array:
+    """A constant as the simulator holds it: dense, and in float32 if it is half."""
+    return _native.IArray(data).astype(_held_as(data.dtype)).numpy()
 
 
 def _held_as(element: DType) -> DType:

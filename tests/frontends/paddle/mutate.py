@@ -17,7 +17,7 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-import ipu_bridge.compiler
+import ipu_bridge.api.compiling
 from ipu_bridge.errors import CompileError, FileError, InputError, OptionError
 
 SAVED = Path(__file__).with_name("saved")

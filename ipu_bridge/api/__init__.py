@@ -1,0 +1,1 @@
+"""`compile`, `load`, and the `Model` that they return."""

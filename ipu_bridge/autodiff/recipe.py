@@ -1,0 +1,33 @@
+"""How a graph is trained."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ipu_bridge.autodiff.backward import Backward
+from ipu_bridge.autodiff.losses import Loss
+from ipu_bridge.autodiff.optimizers import Optimizer
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The choices that concern training, as opposed to compiling."""
+
+    loss: Loss
+    optimizer: Optimizer
+    accumulation: int
+    loss_scale: float
+    recompute: bool
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """The backward pass of a graph whose one output is the loss."""
+
+    recipe: Recipe
+    seed: ir.Value  # the gradient of the loss itself, which is the loss scale
+    backward: Backward
+    by_weight: Mapping[str, ir.Value]  # by the source's names; only those that the loss reaches

@@ -1,0 +1,172 @@
+"""Build an executable. Each function depends only on a source, a request and shapes."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from ipu_bridge.autodiff.recipe import Gradients
+from ipu_bridge.base.collector import rare_collections
+from ipu_bridge.base.dtypes import Dims
+from ipu_bridge.base.options import Options
+from ipu_bridge.compiler import state
+from ipu_bridge.compiler.batch_axes import with_batch_axes
+from ipu_bridge.compiler.cuts import find_cuts
+from ipu_bridge.compiler.probing import output_shapes, with_constants
+from ipu_bridge.compiler.request import Request
+from ipu_bridge.executable.constants import ConstantPool
+from ipu_bridge.executable.executable import MAIN, Entry, Executable, Placement, Segment, Variant
+from ipu_bridge.frontends.source import Source, declared_spec
+from ipu_bridge.interface.signature import Shapes, Signature, common_signature
+from ipu_bridge.lowering.pipeline import Lowered, lower
+from ipu_bridge.lowering.specialize import chosen_outputs
+from ipu_bridge.planner.plan import Plan, largest_weight
+from ipu_bridge.planner.report import Report
+from ipu_bridge.planner.report.text import warning
+from ipu_bridge.planner.stages import TrainingLoad
+
+_log = logging.getLogger("ipu_bridge")
+
+
+def build(
+    source: Source, request: Request, shapes: Shapes, pool: ConstantPool | None = None
+) -> Executable:
+    """Compile for these shapes at every bucket. Equal constants are shared through `pool`."""
+    batching = request.batching
+    every = batching.all_buckets(shapes)
+    carried = state.state_shapes(source, request, batching.named(every[-1]))
+    pool = pool or (ConstantPool() if len(every) > 1 else None)
+    variants = []
+    for own in every:
+        variant = build_variant(source, request, batching.named(own) | carried)
+        if pool:
+            pool.share(variant.segments[0].model.graph)
+        variants.append(variant)
+    if batching.dimensions:
+        variants = _with_cuts(source, request, variants, carried)
+    warn_unless_it_fits(variants)
+    signature = common_signature([v.signature for v in variants], batching.inputs)
+    signature = batching.with_free_buckets(signature, variants[0].cuts)
+    entry = Entry(signature, replace(batching, inputs=signature.inputs), tuple(variants))
+    return Executable({MAIN: entry}, recorded(request), state.initial_values(request, carried))
+
+
+def uncompiled(source: Source, request: Request) -> Executable:
+    """An executable without variants, for a source whose shapes only a call will settle."""
+    graph = source.graph({}).graph
+    feeding = state.feeding_outputs(graph, request).values()
+    outputs = [v for v in chosen_outputs(graph, request.options.outputs) if v.name not in feeding]
+    signature = Signature(request.batching.inputs, tuple(map(declared_spec, outputs)))
+    return Executable({MAIN: Entry(signature, request.batching)}, recorded(request))
+
+
+def largest_report(source: Source, request: Request) -> Report:
+    """The estimates for the largest bucket, whether or not its rows could be split."""
+    shapes = request.batching.named(request.batching.required_shapes())
+    shapes |= state.state_shapes(source, request, shapes)
+    return build_variant(source, request.with_options(batch_size=None), shapes).report
+
+
+def recorded(request: Request) -> dict[str, object]:
+    """The options as JSON can hold them."""
+    options = dataclasses.asdict(request.options)
+    return options | {"buckets": {str(key): sizes for key, sizes in options["buckets"].items()}}
+
+
+@rare_collections()
+def build_variant(source: Source, request: Request, shapes: Mapping[str, Dims]) -> Variant:
+    """Compile one shape. `shapes` has the state's too."""
+    options, model = request.options, source.graph(with_constants(request, shapes))
+    feeding = state.feeding_outputs(model.graph, request) if request.state else {}
+    if feeding:
+        results = options.outputs or [value.name or "" for value in model.graph.outputs]
+        options = replace(options, outputs=(*results, *feeding.values()))
+    dump = dump_folder(request, shapes)
+    lowered = lower(model, shapes, request.constants, options, None, largest_weight(options), dump)
+    graph, ports = lowered.model.graph, Signature.of_ports(lowered.inputs, lowered.outputs)
+    if feeding:
+        ports = state.make_resident(graph, ports, feeding)
+    elif rows := options.batch_size:
+        outputs = with_batch_axes(
+            graph, ports.outputs, rows, lambda: _shapes_for_two_rows(source, request, shapes)
+        )
+        ports = replace(ports, outputs=outputs)
+    return planned(lowered, ports, options, tuple(feeding))
+
+
+def planned(
+    lowered: Lowered,
+    ports: Signature,
+    options: Options,
+    carried: tuple[str, ...] = (),
+    gradients: Gradients | None = None,
+) -> Variant:
+    """Place a lowered graph on the IPUs, and make it a variant."""
+    logging.getLogger("ipu_bridge.progress").debug("planning")
+    graph, backward, load = lowered.model.graph, None, None
+    if gradients:
+        recipe, backward = gradients.recipe, gradients.backward
+        load = TrainingLoad(recipe.optimizer.moments, recipe.accumulation, recipe.recompute)
+    resident: dict[ir.Value, ir.Value] = {}
+    if carried:
+        resident.update(
+            zip(graph.inputs[-len(carried) :], graph.outputs[-len(carried) :], strict=True)
+        )
+    plan = Plan(graph, options, backward, load, resident)
+    plan.place()
+    report = plan.report()
+    placement = Placement(
+        options.target,
+        report.num_ipus,
+        options.replicas,
+        options.batches_per_step,
+        report.pipelined,
+        options.partials,
+    )
+    segment = Segment(lowered.model, ports, placement, carried, gradients)
+    return Variant(ports, (segment,), report, lowered.layers)
+
+
+def warn_unless_it_fits(variants: Sequence[Variant]) -> None:
+    fullest = max((variant.report for variant in variants), key=lambda r: r.peak_tile_bytes)
+    if not fullest.fits:
+        _log.warning("%s", warning(fullest))
+
+
+def dump_folder(request: Request, shapes: Mapping[str, Dims]) -> Path | None:
+    """Where there may be several shapes, each has a folder of its own, named after them."""
+    if request.dump is None or all(spec.is_static for spec in request.batching.inputs):
+        return request.dump
+    return request.dump / "_".join("x".join(map(str, shape)) for shape in shapes.values())[:200]
+
+
+def _shapes_for_two_rows(
+    source: Source, request: Request, shapes: Mapping[str, Dims]
+) -> list[Dims] | None:
+    doubled = {name: (2, *shape[1:]) for name, shape in shapes.items()}
+    if any(request.declared[name].mismatch(shape) for name, shape in doubled.items()):
+        return None
+    return output_shapes(source, request, doubled, request.options.outputs)
+
+
+def _with_cuts(
+    source: Source, request: Request, variants: Sequence[Variant], carried: Mapping[str, Dims]
+) -> list[Variant]:
+    batching, signature = request.batching, variants[-1].signature
+    names = tuple(spec.name for spec in signature.outputs)
+    # Without names, a live model can answer by running, which is quicker than a capture.
+    by_name = names if request.options.outputs or carried else ()
+
+    def probe(shapes: Shapes) -> list[Dims] | None:
+        return output_shapes(source, request, {**batching.named(shapes), **carried}, by_name)
+
+    known = {v.signature.input_shapes: v.signature.output_shapes for v in variants}
+    if source.example_shapes and probe(signature.input_shapes) != list(signature.output_shapes):
+        by_name = names  # the capture has other outputs than the run
+    cuts = find_cuts(batching, names, known, probe) if names else ()
+    return [replace(variant, cuts=cuts) for variant in variants]

@@ -1,0 +1,103 @@
+"""Find how the sizes of a model's outputs follow one dimension of its inputs.
+
+The model is asked for its output shapes at a few sizes. Every rule that agrees with the answers so
+far is kept, and the next size is the one at which those rules disagree most.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.interface.buckets import SizeRule
+
+MAX_STRIDE = 2048
+_MAX_RATIO_TERM = 20  # the divisor of a resizing by a fraction
+_MAX_PROBES, _MAX_FAILURES = 32, 6
+_RULES_COMPARED = 128
+
+Sizes = Sequence[int]  # of every axis of every output
+
+
+def find_rules(
+    known: Mapping[int, Sizes], sizes_at: Callable[[int], Sizes | None]
+) -> dict[int, SizeRule | None]:
+    """A rule for each axis that changes, by its place in `Sizes`, or None where no rule fits.
+
+    `known` has the buckets. `sizes_at` gives None for a size that the model cannot take.
+    """
+    samples, failed = dict(known), set[int]()
+    smallest, largest = min(known), max(known)
+
+    def probe(size: int) -> bool:
+        if size > 0 and size not in samples and size not in failed:
+            if (found := sizes_at(size)) is None:
+                failed.add(size)
+            else:
+                samples[size] = found
+        return size in samples and size not in known
+
+    # An axis may be the same in all buckets and still be shorter for a shorter input.
+    any(map(probe, (smallest // 2 | 1, smallest // 2, smallest - 1, largest - 1, 2 * largest)))
+    # Two strides are enough to tell any two rules apart, and very short inputs often fail.
+    sizes = np.arange(max(1, smallest // 2, largest - 2 * MAX_STRIDE), largest + 1)
+    fitting: dict[int, Array] = {}
+    for attempt in range(_MAX_PROBES + 1):
+        for place, column in enumerate(zip(*samples.values(), strict=True)):
+            if len(set(column)) > 1:
+                seen = dict(zip(samples, column, strict=True))
+                rules = fitting[place] if place in fitting else _rules_through(seen, largest)
+                fitting[place] = _agreeing(rules, seen)
+        untried = sizes[~np.isin(sizes, list(failed))]
+        disputed = next(filter(None, (_most_disputed(r, untried) for r in fitting.values())), None)
+        if disputed is None or len(failed) >= _MAX_FAILURES or attempt == _MAX_PROBES:
+            break
+        probe(disputed)
+    return {
+        place: SizeRule(*rules[:, 0].tolist()) if rules.size else None
+        for place, rules in fitting.items()
+    }
+
+
+def _rules_through(seen: Mapping[int, int], largest: int) -> Array:
+    """Candidates that fit the smallest and the largest sample, as columns, the simplest first."""
+    (low, at_low), (high, at_high) = min(seen.items()), max(seen.items())
+    rise = at_high - at_low
+    divisor, offset = np.tril_indices(min(MAX_STRIDE, max(largest, _MAX_RATIO_TERM)))
+    divisor += 1
+    # Strided windows, then enlarged by a whole number.
+    steps = (high + offset) // divisor - (low + offset) // divisor
+    whole = np.flatnonzero((steps > 0) & (rise % np.maximum(steps, 1) == 0) & (rise > 0))
+    parts = [(rise // steps[whole], np.ones_like(whole), offset[whole], divisor[whole])]
+    # Resized by a fraction.
+    small = divisor <= _MAX_RATIO_TERM
+    for extra in range(-1, 3):
+        factor = np.maximum(1, rise * divisor[small] // (high - low) + extra)
+        parts.append((np.ones_like(factor), factor, offset[small], divisor[small]))
+    scale, factor, offset, divisor = np.concatenate(parts, axis=1)
+    shift = at_high - scale * ((factor * high + offset) // divisor)
+    return np.stack([scale, factor, offset, divisor, shift])[:, np.argsort(divisor, kind="stable")]
+
+
+def _sizes(rules: Array, sizes: Array) -> Array:
+    """What each rule gives, as a row, for each of these input sizes."""
+    scale, factor, offset, divisor, shift = rules[:, :, np.newaxis]
+    return np.maximum(0, scale * ((factor * sizes + offset) // divisor) + shift)
+
+
+def _agreeing(rules: Array, seen: Mapping[int, int]) -> Array:
+    return rules[:, (_sizes(rules, np.array(list(seen))) == list(seen.values())).all(axis=1)]
+
+
+def _most_disputed(rules: Array, sizes: Array) -> int | None:
+    """The size at which the fewest of these rules agree, or None if all agree everywhere."""
+    if not rules.size or not sizes.size:
+        return None
+    compared = np.linspace(0, rules.shape[1] - 1, _RULES_COMPARED, dtype=int)
+    results = np.sort(_sizes(rules[:, np.unique(compared)], sizes), axis=0)
+    agreeing = (results == results[len(results) // 2]).sum(axis=0)
+    if agreeing.min() == len(results):
+        return None
+    return int(sizes[np.flatnonzero(agreeing == agreeing.min())[-1]])

@@ -1,0 +1,100 @@
+"""The reader of format version 2: entries with several variants, and variables.
+
+Like the reader of version 1, whose records it extends, it names every field that it reads.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.executable.archive import version_1
+from ipu_bridge.executable.archive.container import Container
+from ipu_bridge.executable.archive.version_1 import Json
+from ipu_bridge.executable.executable import Entry, Executable, Placement, Segment, Variant
+from ipu_bridge.interface.batching import Batching
+from ipu_bridge.interface.buckets import Cut, Dimension, SizeRule
+from ipu_bridge.planner.report import Report
+
+
+def read(container: Container) -> Executable:
+    manifest = container.manifest
+    return Executable(
+        entries={entry["name"]: _entry(container, entry) for entry in manifest["entries"]},
+        options=manifest["options"],
+        variables={data["name"]: _variable(container, data) for data in manifest["variables"]},
+    )
+
+
+def _variable(container: Container, data: Json) -> Array:
+    element, shape = np.dtype(data["dtype"]), tuple(data["shape"])
+    if data["offset"] is None:
+        return np.zeros(shape, element)
+    return container.tensor(data["offset"], element, shape)
+
+
+def _entry(container: Container, data: Json) -> Entry:
+    signature = version_1.signature(data["signature"])
+    batching = Batching(
+        inputs=signature.inputs,
+        micro_batches=data["micro_batches"],
+        batch_size=data["batch_size"],
+        dimensions=tuple(map(_dimension, data["buckets"])),
+        pad_values=data["pad_values"],
+        is_stateful=data["is_stateful"],
+    )
+    return Entry(signature, batching, tuple(_variant(container, v) for v in data["variants"]))
+
+
+def _dimension(data: Json) -> Dimension:
+    axes = tuple((position, axis) for position, axis in data["axes"])
+    return Dimension(label=data["label"], sizes=tuple(data["sizes"]), axes=axes)
+
+
+def _variant(container: Container, data: Json) -> Variant:
+    return Variant(
+        signature=version_1.signature(data["signature"]),
+        segments=tuple(_segment(container, segment) for segment in data["segments"]),
+        report=_report(data["plan"]),
+        layers=tuple(map(version_1.layer, data["layers"])),
+        cuts=tuple(map(_cut, data["cuts"])),
+    )
+
+
+def _segment(container: Container, data: Json) -> Segment:
+    placement = Placement(
+        target=data["target"],
+        ipus=data["ipus"],
+        replicas=data["replicas"],
+        batches_per_step=data["batches_per_step"],
+        pipelined=data["pipelined"],
+        partials=data["partials"],
+    )
+    return Segment(
+        model=container.graph(data["graph"]),
+        ports=version_1.signature(data["ports"]),
+        placement=placement,
+        state=tuple(data["state"]),
+    )
+
+
+def _cut(data: Json) -> Cut:
+    rule = SizeRule(
+        scale=data["scale"],
+        factor=data["factor"],
+        offset=data["offset"],
+        divisor=data["divisor"],
+        shift=data["shift"],
+    )
+    return Cut(output=data["output"], axis=data["axis"], dimension=data["dimension"], rule=rule)
+
+
+def _report(data: Json) -> Report:
+    report = version_1.report(data)
+    ipus = tuple(
+        ipu._replace(state_bytes=row["state_bytes"])
+        for ipu, row in zip(report.ipus, data["ipus"], strict=True)
+    )
+    return replace(report, ipus=ipus, transfer_bytes=data["transfer_bytes"])

@@ -1,0 +1,103 @@
+"""A live `paddle.nn.Layer` as a source."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.dialect import marks
+from ipu_bridge.errors import OptionError
+from ipu_bridge.frontends.live import LiveSource, is_paddle_layer
+from ipu_bridge.frontends.paddle.assignment import assign
+from ipu_bridge.frontends.paddle.capture import capture, held_in_eval_mode, run_eagerly
+from ipu_bridge.frontends.parameters import Parameter, parameters_of
+
+
+class LayerSource(LiveSource):
+    """For training, its weights go by their keys in `state_dict`, which last across runs."""
+
+    def __init__(
+        self,
+        layer: Any,
+        example_inputs: Any,
+        input_shapes: Any,
+        ends: Sequence[str],
+        training: bool,
+    ) -> None:
+        super().__init__(layer, example_inputs, input_shapes)
+        self._ends = ends
+        self._in_eval_mode = held_in_eval_mode(layer)  # as now, whenever it is captured again
+        tensors = layer.state_dict().items() if training else ()
+        self._keys = {tensor.name: key for key, tensor in reversed(list(tensors))}
+        if training:
+            self._refuse_written_buffers()
+
+    def _capture(self, examples: Mapping[str, Array], training: bool) -> ir.Model:
+        model = capture(self.model, examples, self._ends, training, self._in_eval_mode)
+        for value in list(model.graph.initializers.values()):
+            value.name = self._keys.get(value.name, value.name)
+        return model
+
+    def _run_eagerly(self, examples: Mapping[str, Array]) -> list[Array]:
+        return run_eagerly(self.model, examples)
+
+    def _refuse_written_buffers(self) -> None:
+        evaluated = self.graph({})  # first, since only this capture is compared with the layer
+        trained = self.graph({}, training=True)
+        read = {*trained.graph.initializers, *evaluated.graph.initializers}
+        statistics = _statistics(_batch_norms(trained.graph))
+        for key, data in (marks.WRITTEN_BUFFERS.get(trained) or {}).items():
+            if key not in statistics and (key in read or data.dtype.kind == "f"):
+                raise OptionError(
+                    f"The layer's forward changes the buffer {key!r}, and training here changes "
+                    "only weights and BatchNorm's statistics. Pass that state as an input."
+                )
+
+    @functools.cached_property
+    def parameters(self) -> Mapping[str, Parameter]:
+        graph, tensors = self.graph({}, training=True).graph, self.model.state_dict()
+        held_still = _statistics(filter(marks.GLOBAL_STATISTICS.get, _batch_norms(graph)))
+        for part in self._in_eval_mode:
+            if hasattr(part, "_variance"):
+                held_still |= {self._keys.get(x.name, "") for x in (part._mean, part._variance)}
+        found = {
+            name: _with_own_settings(parameter, tensors.get(name))
+            for name, parameter in parameters_of(graph, held_still).items()
+        }
+        for tensor in self.model.parameters():
+            if not tensor.stop_gradient:
+                key = self._keys.get(tensor.name, tensor.name)
+                found.setdefault(key, Parameter("unused", np.empty(0)))
+        return found
+
+    def write_back(self, weights: Mapping[str, Array], target: Any) -> None:
+        if target is not None and not is_paddle_layer(target):
+            raise OptionError(f"write_back takes a paddle.nn.Layer; got {type(target).__name__}.")
+        assign((self.model if target is None else target).state_dict(), weights)
+
+
+def _batch_norms(graph: ir.Graph) -> list[ir.Node]:
+    return [node for node in graph.all_nodes() if node.op_type == "BatchNormalization"]
+
+
+def _statistics(norms: Iterable[ir.Node]) -> set[str]:
+    return {value.name or "" for node in norms for value in node.inputs[3:] if value}
+
+
+def _with_own_settings(parameter: Parameter, tensor: Any) -> Parameter:
+    decay = getattr(tensor, "regularizer", None)
+    return replace(
+        parameter,
+        is_registered=tensor is not None,
+        rate_factor=getattr(tensor, "optimize_attr", {}).get("learning_rate", 1),
+        regularizer=None
+        if decay is None
+        else (type(decay).__name__, getattr(decay, "_coeff", None)),
+        is_clipped=getattr(tensor, "need_clip", True),
+    )

@@ -1,0 +1,91 @@
+"""Split and join tensors by micro-batch and by row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ipu_bridge.base.dtypes import Array, Dims
+from ipu_bridge.base.tensors import IArray
+from ipu_bridge.errors import InputError
+
+# One step of a loaded graph: its micro-batches are joined along axis 0, both ways.
+Step = Callable[[Sequence[IArray]], list[Array]]
+
+
+def joined_shape(shape: Dims, count: int) -> Dims:
+    """The shape of `count` micro-batches joined along axis 0, which scalars gain."""
+    if count == 1:
+        return shape
+    return (count * shape[0], *shape[1:]) if shape else (count,)
+
+
+def micro_batches(
+    inputs: Sequence[IArray], shapes: Sequence[Dims], count: int
+) -> list[list[Array]]:
+    """The inputs of each micro-batch of a step, as views."""
+    stacks = [x.numpy().reshape(count, *shape) for x, shape in zip(inputs, shapes, strict=True)]
+    return [[stack[index, ...] for stack in stacks] for index in range(count)]
+
+
+def joined(results: Sequence[Sequence[Array]]) -> list[Array]:
+    """The results of a step, from those of each micro-batch."""
+    return [np.concatenate(list(map(np.atleast_1d, parts))) for parts in zip(*results, strict=True)]
+
+
+def in_steps(step: Step, step_rows: int, inputs: Sequence[IArray]) -> list[Array]:
+    """Run any number of rows. Padding repeats the last row, since zeros need not be valid input."""
+    rows = inputs[0].dim(0)
+    if not rows:
+        raise InputError("The inputs have no rows.")
+    results: list[Array] = []
+    for start in range(0, rows, step_rows):
+        stop = min(start + step_rows, rows)
+        taken = (
+            slice(start, stop)
+            if stop - start == step_rows
+            else np.minimum(np.arange(start, start + step_rows), rows - 1)
+        )
+        parts = step([IArray(x.numpy()[taken]) for x in inputs])
+        results = results or [np.empty((rows, *part.shape[1:]), part.dtype) for part in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[start:stop] = part[: stop - start]
+    return results
+
+
+def in_steps_along(
+    step: Step, step_rows: int, count: int, axes: Sequence[int], inputs: Sequence[IArray]
+) -> list[Array]:
+    """As `in_steps`, for `count` micro-batches whose results have their rows along `axes`."""
+
+    def with_rows_first(given: Sequence[IArray]) -> list[Array]:
+        results = []
+        for result, axis in zip(step(given), axes, strict=True):
+            stack = result.reshape(count, len(result) // count, *result.shape[1:])
+            moved = np.moveaxis(stack, axis + 1, 1)
+            results.append(moved.reshape(count * moved.shape[1], *moved.shape[2:]))
+        return results
+
+    results = in_steps(with_rows_first, step_rows, inputs)
+    return [np.ascontiguousarray(np.moveaxis(y, 0, a)) for y, a in zip(results, axes, strict=True)]
+
+
+def resized(array: Array, shape: Dims, target: Dims, count: int, fill: float = 0) -> Array:
+    """Pad or cut each of `count` joined micro-batches, from `shape` to `target`, at its ends."""
+    if shape == target:
+        return array
+    result = np.full((count, *target), fill, array.dtype)
+    common = (slice(None), *(slice(min(sizes)) for sizes in zip(shape, target, strict=True)))
+    result[common] = array.reshape(count, *shape)[common]
+    return result.reshape(joined_shape(target, count))
+
+
+def repeated_to(array: Array, shape: Dims) -> Array:
+    """An example cut or repeated along each axis, so that it holds only values that it had."""
+    if array.ndim != len(shape) or not array.size:
+        return np.resize(array, shape)
+    for axis, size in enumerate(shape):
+        if size != array.shape[axis]:
+            array = array.take(np.arange(size), axis, mode="wrap")
+    return array

@@ -1,0 +1,57 @@
+"""Load a variant in a session, as a function of tensors that have the host's dtypes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+
+from ipu_bridge.base.collector import rare_collections
+from ipu_bridge.base.dtypes import Array, Dims, DType
+from ipu_bridge.base.tensors import IArray
+from ipu_bridge.dialect.values import dtype
+from ipu_bridge.executable.executable import Segment, Variant
+from ipu_bridge.executable.ports import to_device
+from ipu_bridge.interface.rows import Step, joined_shape
+from ipu_bridge.runtime.session import Session
+
+_log = logging.getLogger("ipu_bridge")
+
+
+@rare_collections()
+def load_variant(session: Session, variant: Variant, shares_constants: bool = False) -> Step:
+    """The result takes inputs that have already been checked against the signature."""
+    (segment,) = variant.segments
+    step = session.load(segment, shares_constants)
+    on_host = [spec.dtype for spec in (*segment.ports.inputs, *segment.ports.outputs)]
+    on_device = list(map(dtype, (*segment.streamed_inputs, *segment.streamed_outputs)))
+    return step if on_host == on_device else _Converting(segment, step)
+
+
+class _Converting:
+    """A step whose tensors are converted on their way, and whose empty ports stay on the host."""
+
+    def __init__(self, segment: Segment, step: Step) -> None:
+        self._step, self._outputs, self._count = step, segment.ports.outputs, segment.micro_batches
+        streamed = [(i, s.name) for i, s in enumerate(segment.ports.inputs) if not s.is_empty]
+        self._feeds = list(zip(streamed, map(dtype, segment.streamed_inputs), strict=True))
+        self._warned_of: set[str] = set()
+
+    def __call__(self, inputs: Sequence[IArray]) -> list[Array]:
+        feeds = []
+        for (position, name), element in self._feeds:
+            feeds.append(to_device(inputs[position], name, element))
+            if feeds[-1].saturated and name not in self._warned_of:
+                self._warned_of.add(name)
+                _log.warning(
+                    "The input %r has values beyond half precision; they became ±65504.", name
+                )
+        results = iter(self._step(feeds))
+        return [
+            np.empty(joined_shape(cast(Dims, spec.shape), self._count), spec.dtype)
+            if spec.is_empty
+            else IArray(next(results)).astype(cast(DType, spec.dtype)).numpy()
+            for spec in self._outputs
+        ]

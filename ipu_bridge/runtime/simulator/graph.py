@@ -1,0 +1,84 @@
+"""A translated graph in ONNX Runtime, some of whose inputs and results are variables."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable, Iterable, Mapping
+
+import onnx_ir as ir
+
+from ipu_bridge.base.dtypes import Array, DType
+from ipu_bridge.dialect.values import constant, dtype
+from ipu_bridge.executable.constants import SMALL_BYTES
+from ipu_bridge.executable.ports import as_held
+from ipu_bridge.runtime.simulator.translation import Translation, device_error, held
+
+Feeds = dict[str, Array]
+
+
+class SharedConstants:
+    """The arrays that a session's graphs are fed in place of their weights.
+
+    ONNX Runtime keeps a copy of every weight for each graph, in the layout that is fastest for it.
+    Weights that are inputs are somewhat slower, but are held once.
+    """
+
+    def __init__(self) -> None:
+        self._arrays: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
+
+    def of(self, data: Array) -> Array:
+        """The caller must keep `data` alive as long as the result, since its address is the key."""
+        key = (data.ctypes.data, data.dtype, data.shape, data.strides)
+        found = self._arrays.get(key)
+        return self._arrays.setdefault(key, held(data)) if found is None else found
+
+
+class SimulatedGraph:
+    """It is written piece by piece, then loaded once, and then run."""
+
+    def __init__(self, translation: Translation) -> None:
+        self.translation = translation
+        self.results: list[str] = []
+        self.updates: dict[str, str] = {}  # for each variable that it replaces, the result
+        self._reads: list[tuple[str, str, DType]] = []  # an input, its variable, and its dtype
+        self._constants: Feeds = {}
+        self._originals: list[Array] = []
+
+    def read_variable(self, name: str, value: ir.Value) -> None:
+        self._reads.append((self.translation.input(value), name, dtype(value)))
+
+    def share_constants(self, graph: ir.Graph, shared: SharedConstants | None) -> None:
+        for value in graph.initializers.values() if shared else ():
+            if shared and (data := constant(value)) is not None and data.nbytes > SMALL_BYTES:
+                self._constants[self.translation.fed_constant(value)] = shared.of(data)
+                self._originals.append(data)
+
+    def add(self, nodes: Iterable[ir.Node]) -> None:
+        for node in nodes:
+            self.translation.node(node)
+
+    def load(self) -> None:
+        self._wanted = [*self.results, *self.updates.values()]
+        try:
+            self._session = self.translation.out.session() if self._wanted else None
+        except Exception as error:  # ONNX Runtime's errors share no other base
+            raise device_error("load", error) from error
+
+    def run(self, feeds: Feeds, variables: Mapping[str, Array]) -> tuple[list[Array], Feeds]:
+        """The results, and the new values of the variables, which are not changed here."""
+        for feed, name, element in self._reads:
+            feeds[feed] = as_held(variables[name], element)
+        results = self.run_pure(feeds)
+        own = len(self.results)
+        return results[:own], dict(zip(self.updates, results[own:], strict=True))
+
+    def run_pure(self, feeds: Feeds) -> list[Array]:
+        """A run for which `feeds` has everything but the shared constants."""
+        if self._session is None:
+            return []
+        if self._constants:
+            feeds |= self._constants
+        try:
+            return self._session.run(self._wanted, feeds)
+        except Exception as error:
+            raise device_error("run", error) from error

@@ -1,0 +1,153 @@
+"""Training on the simulator.
+
+A step is one run of one graph: forward, backward and update. When gradients are first summed, over
+micro-batches or processes, the update is a second graph. Either way the results take the place of
+the variables without a copy, and only once they are known to be finite.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ipu_bridge.autodiff.recipe import Gradients
+from ipu_bridge.base.dtypes import F32, Array
+from ipu_bridge.base.tensors import IArray
+from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.values import dims, new_value
+from ipu_bridge.executable.executable import SEED, STEPS, Segment, weight_variable
+from ipu_bridge.interface.rows import micro_batches
+from ipu_bridge.runtime.processes import processes
+from ipu_bridge.runtime.session import diverged
+from ipu_bridge.runtime.simulator.graph import Feeds, SharedConstants, SimulatedGraph
+from ipu_bridge.runtime.simulator.training_translation import TrainingTranslation
+
+Variables = dict[str, Array]
+
+
+class _TrainingGraph(SimulatedGraph):
+    """A graph that reads trained weights from the variables, and gives its results in float32."""
+
+    translation: TrainingTranslation
+
+    def __init__(self, weights: Mapping[str, ir.Value]) -> None:
+        super().__init__(TrainingTranslation())
+        for name, value in weights.items():
+            self.read_variable(weight_variable(name), value)
+
+    def new_input(self, shape: Sequence[int]) -> tuple[ir.Value, str]:
+        value = new_value(F32, shape)
+        return value, self.translation.input(value)
+
+    def give(self, values: Iterable[ir.Value]) -> None:
+        self.results += map(self.translation.result, values)
+
+    def replace_variable(self, name: str, value: ir.Value) -> None:
+        self.updates[name] = self.translation.result(value)
+
+
+class TrainingStep:
+    """One update of the variables. It gives the mean loss over all micro-batches and processes."""
+
+    def __init__(
+        self,
+        segment: Segment,
+        gradients: Gradients,
+        variables: Variables,
+        shared: SharedConstants | None,
+    ) -> None:
+        graph, self._weights = segment.model.graph, segment.trained
+        self._recipe, self._variables = gradients.recipe, variables
+        self._shapes, self._count = list(map(dims, graph.inputs)), segment.micro_batches
+        self._main = main = _TrainingGraph(self._weights)
+        self._update: _TrainingGraph | None = None
+        self._inputs = list(map(main.translation.input, graph.inputs))
+        self._seed = main.translation.input(gradients.seed)
+        main.share_constants(graph, shared)
+        main.add([*graph, *gradients.backward.nodes])
+        main.give(graph.outputs)
+        if self._count * processes().size == 1:
+            self._add_update(main, gradients.by_weight)
+        else:
+            self._add_separate_update(gradients.by_weight)
+        for statistic, value in main.translation.updated.items():
+            main.replace_variable(weight_variable(marks.TRAINABLE.get(statistic) or ""), value)
+        main.load()
+
+    def _add_separate_update(self, gradients: Mapping[str, ir.Value]) -> None:
+        self._update = update = _TrainingGraph({name: self._weights[name] for name in gradients})
+        sums = {name: update.new_input(dims(value)) for name, value in gradients.items()}
+        self._sums = [feed for _, feed in sums.values()]
+        self._main.give(gradients.values())
+        self._add_update(update, {name: value for name, (value, _) in sums.items()})
+        update.load()
+
+    def _add_update(self, graph: _TrainingGraph, sums: Mapping[str, ir.Value]) -> None:
+        """Add the optimizer, and a result that is finite if all the gradients are."""
+        g, optimizer = Builder(ir.Graph([], [], nodes=[])), self._recipe.optimizer
+        scalars = [graph.new_input([]) for _ in optimizer.scalars(0)]
+        self._scalars = [feed for _, feed in scalars]
+        share = 1 / (self._recipe.loss_scale * self._count * processes().size)
+        gradients = [value if share == 1 else g.mul(value, share) for value in sums.values()]
+        totals = [g.reduce("ReduceSum", g.reshape(value, [-1]), [0]) for value in gradients]
+        total, results = functools.reduce(g.add, totals), {}
+        for name, gradient in zip(sums, optimizer.clipped(g, gradients), strict=True):
+            own = [self._weights[name]]
+            for moment in range(1, 1 + optimizer.moments):
+                own.append(new_value(F32, dims(gradient)))
+                graph.read_variable(weight_variable(name, moment), own[-1])
+            updated = optimizer.update(g, gradient, own, [value for value, _ in scalars])
+            results.update({weight_variable(name, i): value for i, value in enumerate(updated)})
+        graph.add(g.graph)
+        graph.give([total])
+        for variable, value in results.items():
+            graph.replace_variable(variable, value)
+
+    def __call__(self, inputs: Sequence[IArray]) -> list[Array]:
+        steps, batches = (
+            int(self._variables[STEPS]),
+            micro_batches(inputs, self._shapes, self._count),
+        )
+        values = self._recipe.optimizer.scalars(steps)
+        scalars = {feed: np.array(x, F32) for feed, x in zip(self._scalars, values, strict=True)}
+        if self._update is None:
+            (loss, total), new = self._micro_batch(batches[0], 0, scalars, {})
+        else:
+            loss, sums, statistics = self._summed(batches)
+            feeds = scalars | dict(zip(self._sums, sums, strict=True))
+            (total,), new = self._update.run(feeds, self._variables)
+            new |= statistics
+        for what, number in (("loss", loss), ("gradient", total)):
+            if not math.isfinite(number):
+                raise diverged(what, steps, steps)
+        self._variables.update(new | {STEPS: np.array(steps + 1)})
+        return [np.asarray(loss)]
+
+    def _micro_batch(
+        self, inputs: Sequence[Array], index: int, feeds: Feeds, statistics: Variables
+    ) -> tuple[list[Array], Variables]:
+        """`statistics` are those that the step's earlier micro-batches have updated."""
+        variables, place = self._variables, processes().rank * self._count + index
+        feeds.update(zip(self._inputs, inputs, strict=True))
+        feeds.update(
+            self._main.translation.masks([int(variables[SEED]), int(variables[STEPS]), place])
+        )
+        feeds[self._seed] = np.array(self._recipe.loss_scale, F32)
+        return self._main.run(feeds, ChainMap(statistics, variables) if statistics else variables)
+
+    def _summed(self, batches: Sequence[Sequence[Array]]) -> tuple[Array, list[Array], Variables]:
+        """The mean loss, the sums of the gradients, and the running statistics."""
+        sums, statistics = self._micro_batch(batches[0], 0, {}, {})
+        for index in range(1, self._count):
+            more, statistics = self._micro_batch(batches[index], index, {}, statistics)
+            sums = [np.asarray(a + b) for a, b in zip(sums, more, strict=True)]
+        size, count = processes().size, len(sums)
+        summed = processes().sum([*sums, *statistics.values()])
+        means = {name: array / size for name, array in zip(statistics, summed[count:], strict=True)}
+        return summed[0] / (self._count * size), summed[1:count], means

@@ -1,0 +1,79 @@
+"""The checkpoint file, which docs/formats.md describes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ipu_bridge.base.dtypes import F32, Array
+from ipu_bridge.base.files import StrPath, as_path, read_arrays, written_atomically
+from ipu_bridge.errors import FileError
+
+FORMAT_VERSION = 1
+_HEADER = "checkpoint.json"
+_PREFIXES = ("weight", "moment1", "moment2")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Everything that training changes."""
+
+    optimizer: str
+    seed: int
+    steps: int
+    batches_seen: int  # by the `fit` that was under way
+    # By the source's name: the value, and then the optimizer's moments if it has any.
+    tensors: Mapping[str, tuple[Array, ...]]
+
+
+def save(checkpoint: Checkpoint, path: StrPath) -> None:
+    header = {
+        "format_version": FORMAT_VERSION,
+        "optimizer": checkpoint.optimizer,
+        "seed": checkpoint.seed,
+        "steps": checkpoint.steps,
+        "batches_seen": checkpoint.batches_seen,
+    }
+    arrays: dict[str, Any] = {_HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8)}
+    for name, tensors in checkpoint.tensors.items():
+        arrays.update(
+            (f"{prefix}/{name}", x) for prefix, x in zip(_PREFIXES, tensors, strict=False)
+        )
+    with written_atomically(path) as file:
+        np.savez(file, **arrays)
+
+
+def load(path: StrPath) -> Checkpoint:
+    """What the file holds, whichever model it is of."""
+    arrays = read_arrays(as_path(path), "the checkpoint")
+    try:
+        header = json.loads(arrays.pop(_HEADER).tobytes())
+        if header["format_version"] > FORMAT_VERSION:
+            raise FileError(f"{path} is a checkpoint of a newer release. Upgrade ipu_bridge.")
+        return _read_version_1(header, arrays)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise FileError(f"{path} is not a checkpoint of ipu_bridge.") from None
+
+
+def _read_version_1(header: Mapping[str, Any], arrays: dict[str, Array]) -> Checkpoint:
+    """This reader is frozen: it names every field, and assumes nothing about the model."""
+    tensors = {}
+    for key in [key for key in arrays if key.startswith("weight/")]:
+        name = key.removeprefix("weight/")
+        keys = [k for k in (key, f"moment1/{name}", f"moment2/{name}") if k in arrays]
+        tensors[name] = tuple(map(arrays.pop, keys))
+        if any((x.shape, x.dtype) != (tensors[name][0].shape, F32) for x in tensors[name]):
+            raise ValueError(name)
+    if arrays:
+        raise ValueError(min(arrays))
+    return Checkpoint(
+        optimizer=header["optimizer"],
+        seed=abs(int(header["seed"])),
+        steps=abs(int(header["steps"])),
+        batches_seen=abs(int(header["batches_seen"])),
+        tensors=tensors,
+    )

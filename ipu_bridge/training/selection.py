@@ -1,0 +1,121 @@
+"""Choose the tensors of a source that a trainer changes."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ipu_bridge.autodiff.optimizers import Optimizer
+from ipu_bridge.base.dtypes import F32
+from ipu_bridge.base.files import StrPath
+from ipu_bridge.errors import FileError, OptionError
+from ipu_bridge.frontends.parameters import Parameter
+from ipu_bridge.training.barriers import cut_off
+from ipu_bridge.training.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The trained tensors, and those that a checkpoint may add to or take from them."""
+
+    parameters: Mapping[str, Parameter]
+    optimizer: Optimizer
+    weights: tuple[str, ...]
+    statistics: tuple[str, ...]
+    guessed: frozenset[str]  # whether these are weights is our guess, and not the source's word
+
+    def start(self, seed: int) -> Checkpoint:
+        """The state before the first step."""
+        tensors = {}
+        for name in (*self.weights, *self.statistics):
+            data = np.array(self.parameters[name].data, F32)
+            moments = self.optimizer.moments if name not in self.statistics else 0
+            tensors[name] = (data, *[np.zeros_like(data)] * moments)
+        return Checkpoint(self.optimizer.kind, seed, 0, 0, tensors)
+
+    def check(self, checkpoint: Checkpoint, path: StrPath) -> Checkpoint:
+        """Refuse a checkpoint of another model or optimizer.
+
+        Where we only guessed what is a weight, the checkpoint decides. So one that was written by
+        a release that guessed otherwise still resumes as it was trained.
+        """
+        kind, tensors = self.optimizer.kind, checkpoint.tensors
+        if checkpoint.optimizer != kind:
+            raise FileError(f"{path} was trained with {checkpoint.optimizer}, not {kind}.")
+        counts = dict.fromkeys([*self.weights, *self.guessed], 1 + self.optimizer.moments)
+        counts |= dict.fromkeys(self.statistics, 1)
+        other = f"{path} is of another model or optimizer"
+        for name, count in counts.items():
+            shape, found = self.parameters[name].data.shape, tensors.get(name, ())
+            if (found or name not in self.guessed) and [x.shape for x in found] != [shape] * count:
+                raise FileError(
+                    f"{other}: it lacks {name!r} as float32 {shape} with {count - 1} moments."
+                )
+        if extra := tensors.keys() - counts.keys():
+            raise FileError(f"{other}: it also holds {min(extra)!r}.")
+        if not tensors:
+            raise FileError(f"{other}: it holds no weights.")
+        return checkpoint
+
+
+def select(
+    parameters: Mapping[str, Parameter],
+    graph: ir.Graph,
+    loss: ir.Value,
+    frozen: Collection[str],
+    optimizer: Optimizer,
+) -> Selection:
+    """`frozen` holds names, or patterns with * and ?."""
+    free = dict(parameters)
+    for pattern in frozen:
+        names = [n for n in graph.initializers if n == pattern or fnmatch.fnmatchcase(n, pattern)]
+        if not names:
+            learnt = [name for name, p in parameters.items() if p.kind == "learnt"]
+            raise OptionError(
+                f"frozen: nothing matches {pattern!r}. The weights begin {learnt[:8]}."
+            )
+        for name in names:
+            free.pop(name, None)
+    weights = [name for name, parameter in free.items() if parameter.kind == "learnt"]
+    if not weights:
+        raise OptionError("The model has no weights to train: none is a float that is not frozen.")
+    stopped = cut_off(graph, loss, weights)
+    weights = [name for name in weights if name not in stopped]
+    for name in weights:
+        _require_plain(name, parameters[name], optimizer)
+    statistics = tuple(name for name, parameter in free.items() if parameter.kind == "statistic")
+    guessed = frozenset(name for name, parameter in free.items() if parameter.is_guessed)
+    return Selection(parameters, optimizer, tuple(weights), statistics, guessed - stopped)
+
+
+def _require_plain(name: str, parameter: Parameter, optimizer: Optimizer) -> None:
+    """Paddle's optimizers heed a parameter's own settings, which ours would pass over."""
+    if not parameter.is_registered:
+        raise OptionError(
+            f"The export trains {name!r}, which is not in the layer's state_dict. Make it "
+            "a parameter, or remove the hook, such as weight_norm, that computes it."
+        )
+    if parameter.rate_factor != 1:
+        setting, remedy = "learning rate", 'optimize_attr["learning_rate"] = 1.0'
+    elif not _decays_alike(parameter, optimizer):
+        setting, remedy = "regularizer", "regularizer = None"
+    elif optimizer.max_grad_norm is not None and not parameter.is_clipped:
+        setting, remedy = "need_clip", "need_clip = True"
+    else:
+        return
+    raise OptionError(
+        f"The parameter {name!r} has its own {setting}, but one optimizer updates all weights "
+        f"alike. Freeze it, or set its {remedy}."
+    )
+
+
+def _decays_alike(parameter: Parameter, optimizer: Optimizer) -> bool:
+    if parameter.regularizer is None:
+        return True
+    if optimizer.kind == "adamw":  # its own decay is apart from any regularizer
+        return parameter.regularizer[1] == 0
+    return parameter.regularizer == ("L2Decay", optimizer.weight_decay)
