@@ -43,10 +43,11 @@ driver = Pybind11Extension(
     depends=files("csrc/*.hpp", "csrc/driver/*.hpp"),
     include_dirs=["csrc", dlpack_include_dir()],
     libraries=["popart", "popdist"],
-    # libpopart is built with these. Without the second, its `optional` would be another type.
+    # libpopart is built with these. Without them, its `optional` and `any` would be other types.
     define_macros=[
         ("ONNX_NAMESPACE", "onnx"),
         ("optional_CONFIG_SELECT_OPTIONAL", "optional_OPTIONAL_NONSTD"),
+        ("any_CONFIG_SELECT_ANY", "any_ANY_NONSTD"),
     ],
     cxx_std=17,
     extra_compile_args=["-Wall"],

@@ -2,18 +2,13 @@
 #include <exception>
 
 #include <popart/error.hpp>
-#include <popdist/context.hpp>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
+#include "bindings.hpp"
+#include "popdist.hpp"
 #include "session.hpp"
-
-namespace py = pybind11;
 
 namespace ipu_bridge {
 namespace {
-
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void raise(const char *type, const std::string &message) {
   py::set_error(py::module_::import("ipu_bridge.errors").attr(type), message.c_str());
@@ -75,12 +70,6 @@ void bindDevices(py::module_ &module) {
       WithoutGil());
   module.def("try_acquire", [](int ipus) { return manager().tryAcquireAvailableDevice(ipus); }, WithoutGil());
   module.def(
-      "try_acquire_assigned",
-      [](unsigned ipusPerReplica) {
-        return manager().tryAcquireDeviceById(static_cast<int>(popdist::getDeviceId(ipusPerReplica)));
-      },
-      WithoutGil());
-  module.def(
       "create_ipu_model",
       [](const std::map<std::string, std::string> &options) { return manager().createIpuModelDevice(options); },
       WithoutGil());
@@ -100,8 +89,6 @@ void bindSessions(py::module_ &module) {
       .def_readwrite("recompute", &Settings::recompute)
       .def_readwrite("global_replicas", &Settings::globalReplicas)
       .def_readwrite("replica_offset", &Settings::replicaOffset);
-  py::class_<OptimizerSettings>(module, "OptimizerSettings")
-      .def(py::init<std::string, decltype(OptimizerSettings::values), std::optional<float>>());
   py::class_<Session>(module, "Session")
       .def(py::init([](const std::string &model, const std::vector<std::string> &anchors, Device device,
                        const Settings &settings, const std::optional<OptimizerSettings> &optimizer) {
@@ -120,7 +107,9 @@ void bindSessions(py::module_ &module) {
 
 PYBIND11_MODULE(_popart, module) {
   module.doc() = "The PopART driver.";
-  py::register_local_exception_translator(ipu_bridge::translate);
+  pybind11::register_local_exception_translator(ipu_bridge::translate);
   ipu_bridge::bindDevices(module);
+  ipu_bridge::bindPopdist(module);
+  ipu_bridge::bindOptimizer(module);
   ipu_bridge::bindSessions(module);
 }

@@ -2,9 +2,7 @@
 
 #include <stdexcept>
 
-#include <popart/adam.hpp>
 #include <popart/dataflow.hpp>
-#include <popart/sgd.hpp>
 
 namespace ipu_bridge {
 namespace {
@@ -36,21 +34,6 @@ popart::SessionOptions sessionOptions(const Settings &settings) {
     options.globalReplicaOffset = settings.replicaOffset;
   }
   return options;
-}
-
-std::unique_ptr<popart::Optimizer> makeOptimizer(const OptimizerSettings &settings) {
-  std::vector<popart::ClipNormSettings> clipping;
-  if (settings.maxGradientNorm)
-    clipping.push_back(popart::ClipNormSettings::clipAllWeights(*settings.maxGradientNorm));
-  const auto full = popart::DataType::FLOAT;
-  // Only when it is kept apart from the accumulator is the velocity the one that checkpoints hold.
-  if (settings.kind == "sgd")
-    return std::make_unique<popart::SGD>(settings.values, clipping,
-                                         popart::SGDAccumulatorAndMomentum::Separate, full, full);
-  const auto decay = settings.kind == "adamw" ? popart::WeightDecayMode::Decay
-                                              : popart::WeightDecayMode::L2Regularization;
-  return std::make_unique<popart::Adam>(settings.values, popart::AdamMode::Adam, decay, full, full,
-                                        full, clipping);
 }
 
 } // namespace

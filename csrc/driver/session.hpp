@@ -12,6 +12,7 @@
 #include <popart/stepio.hpp>
 
 #include "array.hpp"
+#include "optimizer.hpp"
 
 namespace ipu_bridge {
 
@@ -31,12 +32,6 @@ struct Settings {
   bool recompute = false;
   int globalReplicas = 0; // over all processes; 0 if there is only this one
   int replicaOffset = 0;
-};
-
-struct OptimizerSettings {
-  std::string kind;                                      // "sgd", "adam" or "adamw"
-  std::map<std::string, std::pair<float, bool>> values;  // PopART's keys, and whether each is fixed
-  std::optional<float> maxGradientNorm;
 };
 
 // A compiled graph on a device. It needs neither Python nor its lock.

@@ -1,35 +1,14 @@
 """A test double of PopART 3.4: its documented rules, with the simulator's arithmetic.
 
-It says nothing of how a real SDK behaves beyond those rules. A training session does not
-differentiate: each step adds 1 to every variable, and its losses come from `losses`.
+It says nothing of how a real SDK behaves beyond those rules.
 """
 
-import ctypes
-import math
 from dataclasses import dataclass, field
 
-import numpy as np
-import onnx
-import onnx_ir as ir
+from tests.popart_double.session import Session, need
+from tests.popart_double.training import TrainingSession
 
-from ipu_bridge.dialect.operators import OPERATORS
-from ipu_bridge.dialect.operators.record import KernelKind
-from ipu_bridge.dialect.values import dims, dtype
-from ipu_bridge.runtime.simulator.translation import Translation
-
-DTYPES = [np.dtype(name) for name in ["?", "i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]]
 current = None  # the Machine of the running test
-
-
-def view(buffer):
-    address, code, shape = buffer
-    memory = (ctypes.c_char * (math.prod(shape) * DTYPES[code].itemsize)).from_address(address)
-    return np.frombuffer(memory, DTYPES[code]).reshape(shape)
-
-
-def need(condition, message):
-    if not condition:
-        raise ValueError(message)
 
 
 @dataclass
@@ -87,159 +66,11 @@ class Machine:
 
     def create_session(self, model, flow, device, options, *training):
         self._may_fail("create")
-        self.sessions.append(Session(self, model, flow, self.devices[device], options, *training))
+        kind = TrainingSession if training else Session
+        self.sessions.append(kind(self, model, flow, self.devices[device], options, *training))
         return len(self.sessions) - 1
 
     def session(self, index, name, *arguments):
         self._may_fail(name)
         self.sessions[index].calls += [name] * (name != "info")
         return getattr(self.sessions[index], name)(*arguments)
-
-
-class Session:
-    def __init__(self, machine, model, flow, device, options, loss=None, optimizer=None):
-        self.machine, self.device, self.options, self.calls = machine, device, options, []
-        self.proto = onnx.ModelProto.FromString(model)
-        self.batches, self.anchors, self.anchor_type = flow
-        self.loss, self.optimizer, self.seeds = loss, optimizer, []
-        self.graph = ir.from_proto(self.proto).graph
-        self.values = ir.convenience.create_value_mapping(self.graph)
-        self.host, self.on_device = self._variables(), None
-        self.updates = self._take_updates()
-        need(self.anchors, "User must specify an anchor tensor when doing inference.")
-        self._check_options(options)
-
-    def _variables(self):
-        if self.loss is None and self.options["constantWeights"]:
-            return {}
-        found = {name: v.const_value.numpy().copy() for name, v in self.graph.initializers.items()}
-        statistics = {
-            v.name for n in self.graph if n.op_type == "BatchNormalization" for v in n.inputs[3:]
-        }
-        for name in list(found.keys() - statistics) if self.loss else ():
-            kind, values, _ = self.optimizer
-            has_momentum = values.get("defaultMomentum", (0, True)) != (0, True)
-            for prefix in (
-                ["Accl1___", "Accl2___"] if "Adam" in kind else ["Accl1___"] * has_momentum
-            ):
-                found[prefix + name] = np.zeros_like(found[name])
-            if "Adam" in kind:
-                found[f"Step___{name}"] = np.zeros((), np.float32)
-        return found
-
-    def _take_updates(self):
-        """The value that each variable gets after a micro-batch, as PopART's preparation has it."""
-
-        def ipu(node):
-            return node.attributes.get_int("__ipu_number")
-
-        def is_view_of_a_variable(value):
-            node = value.producer()
-            if node is None or node.op_type == "Constant":
-                return value.name in self.host
-            is_view = OPERATORS[node.op_type].kernel is KernelKind.VIEW
-            return is_view and any(map(is_view_of_a_variable, filter(None, node.inputs)))
-
-        updates = {}
-        for node in [node for node in self.graph if node.op_type == "CopyVarUpdate"]:
-            variable, new = node.inputs
-            need(not is_view_of_a_variable(new), "updates run in any order, so this is a race")
-            first_reader = next(reader for reader in self.graph if variable in reader.inputs)
-            # PopART drops the others without a word.
-            if not self.options["constantWeights"] and ipu(node) == ipu(first_reader):
-                updates[variable.name] = new
-            self.graph.remove(node, safe=True)
-        return updates
-
-    def _check_options(self, options):
-        marks = {
-            n.attributes["__ipu_number"].value for n in self.graph if "__ipu_number" in n.attributes
-        }
-        replicas, accumulation = options["replicatedGraphCount"], options["accumulationFactor"]
-        need(options["enableReplicatedGraphs"] == (replicas > 1), "replication is inconsistent")
-        need(options["enableGradientAccumulation"] or accumulation == 1, "accumulation is off")
-        if options["virtualGraphMode"] == "Manual":
-            need(marks and max(marks) < self.device.ipus / replicas, "bad virtual graphs")
-        else:
-            need(self.device.ipus == replicas, "there must be one IPU for each replica")
-        if options["enablePipelining"]:
-            in_flight = accumulation if self.loss else self.batches
-            need(2 <= len(marks) <= in_flight, "too few micro-batches for the pipeline")
-        need(not (self.device.model_options and options["enableEngineCaching"]), "no cache here")
-        self.count = self.batches * accumulation * replicas
-
-    def info(self, name):
-        if name in self.host:
-            return DTYPES.index(self.host[name].dtype), self.host[name].shape
-        return DTYPES.index(dtype(self.values[name])), dims(self.values[name])
-
-    def prepare(self):
-        need(self.device.attached, "the device is not attached")
-
-    def _load(self):
-        """Loading an engine loses the variables of the one before."""
-        need("prepare" in self.calls and self.device.attached, "not prepared")
-        if self.device.loaded is not self:
-            self.device.loaded, self.on_device = self, None
-
-    def weights_from_host(self):
-        self._load()
-        self.on_device = {name: array.copy() for name, array in self.host.items()}
-
-    def weights_to_host(self):
-        self._load()
-        self.host = {name: array.copy() for name, array in self.on_device.items()}
-
-    def read_weights(self, buffers):
-        for name, buffer in buffers.items():
-            view(buffer)[...] = self.host[name]
-
-    def write_weights(self, buffers):
-        need(self.loss or not self.options["constantWeights"], "the weights are constant")
-        self.host.update({name: view(buffer).copy() for name, buffer in buffers.items()})
-
-    def set_seed(self, seed):
-        self.seeds.append(seed)
-
-    def update_optimizer(self, optimizer):
-        need(optimizer[::2] == self.optimizer[::2], "another class of optimizer")
-        for key, (value, is_fixed) in self.optimizer[1].items():
-            need(not is_fixed or optimizer[1][key][0] == value, f"{key} is constant")
-        self.optimizer = optimizer
-
-    def run(self, inputs, outputs):
-        self._load()
-        need(self.on_device is not None or not self.host, "the weights are not on the device")
-        need(set(outputs) == set(self.anchors), "the outputs are not the anchors")
-        self.inputs = {name: view(buffer).copy() for name, buffer in inputs.items()}
-        self.addresses = {name: buffer[0] for name, buffer in inputs.items()}
-        if self.loss:
-            view(outputs[self.loss])[...] = self.machine.losses.pop(0)
-            self.on_device = {name: array + 1 for name, array in self.on_device.items()}
-            return
-        for index in range(self.count):
-            graph, translation = self._with_constants(), Translation()
-            feeds = {
-                translation.input(v): self.inputs[v.name].reshape(self.count, *dims(v))[index, ...]
-                for v in graph.inputs
-            }
-            for node in graph:
-                translation.node(node)
-            wanted = dict.fromkeys([*map(self.values.get, self.anchors), *self.updates.values()])
-            names = list(map(translation.output, wanted))
-            results = dict(zip(wanted, translation.out.session().run(names, feeds), strict=True))
-            for name in self.anchors:
-                view(outputs[name]).reshape(self.count, -1)[index] = results[
-                    self.values[name]
-                ].ravel()
-            for name, value in self.updates.items():
-                self.on_device[name] = results[value]
-
-    def _with_constants(self):
-        for name, array in (self.on_device or {}).items():
-            self.values[name].const_value = ir.Tensor(array)
-        for node in [node for node in self.graph if node.op_type == "Constant"]:
-            value, tensor = node.outputs[0], node.attributes["value"].value
-            value.const_value, value.dtype, value.shape = tensor, tensor.dtype, tensor.shape
-            self.graph.remove(node)
-        return self.graph

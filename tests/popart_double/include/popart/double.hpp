@@ -23,9 +23,6 @@ enum class SyncPattern { Full };
 enum class ReductionType { Sum, Mean };
 enum class VirtualGraphMode { Off, Manual };
 enum class RecomputationType { None, Standard, Pipeline };
-enum class SGDAccumulatorAndMomentum { Combined, Separate };
-enum class AdamMode { Adam };
-enum class WeightDecayMode { Decay, L2Regularization };
 
 struct error : std::runtime_error { using std::runtime_error::runtime_error; };
 struct memory_allocation_err : error { using error::error; };
@@ -163,68 +160,6 @@ struct SessionOptions {
     found["autoRecomputation"] = std::array{"None", "Standard", "Pipeline"}[int(autoRecomputation)];
     return found;
   }
-};
-
-struct ClipNormSettings {
-  static ClipNormSettings clipAllWeights(float norm) { return {norm}; }
-  float norm;
-};
-
-struct Optimizer {
-  using Values = std::map<std::string, std::pair<float, bool>>;
-  using Clipping = std::vector<ClipNormSettings>;
-  Optimizer(std::string kind, const Values &values, const Clipping &clipping) : fields(kind, values, clipping.empty() ? 0 : clipping[0].norm) {}
-  virtual ~Optimizer() = default;
-  std::tuple<std::string, Values, float> fields;
-};
-
-struct SGD : Optimizer {
-  SGD(const Values &values, const Clipping &clipping, SGDAccumulatorAndMomentum mode, DataType, DataType)
-      : Optimizer(std::array{"SGD/Combined", "SGD/Separate"}[int(mode)], values, clipping) {}
-};
-
-struct Adam : Optimizer {
-  Adam(const Values &values, AdamMode, WeightDecayMode decay, DataType, DataType, DataType, const Clipping &clipping)
-      : Optimizer(std::array{"Adam/Decay", "Adam/L2Regularization"}[int(decay)], values, clipping) {}
-};
-
-struct Session {
-  virtual ~Session() = default;
-  void prepareDevice() { invoke("session", id, "prepare"); }
-  void weightsFromHost() { invoke("session", id, "weights_from_host"); }
-  void weightsToHost() { invoke("session", id, "weights_to_host"); }
-  void readWeights(const WeightsIO &io) { invoke("session", id, "read_weights", io.buffers); }
-  void writeWeights(const WeightsIO &io) { invoke("session", id, "write_weights", io.buffers); }
-  void setRandomSeed(std::uint64_t seed) { invoke("session", id, "set_seed", seed); }
-  void run(StepIO &io) { invoke("session", id, "run", io.inputs, io.outputs); }
-  TensorInfo getInfo(TensorId name) const { return {invoke<std::pair<int, Shape>>("session", id, "info", name)}; }
-
-  template <class Made, class... Training>
-  static std::unique_ptr<Made> create(const std::string &model, const DataFlow &flow, const DeviceInfo &device,
-                                      const SessionOptions &options, Training... training) {
-    auto made = std::make_unique<Made>();
-    made->id = call([&](py::object backend) {
-      return backend.attr("create_session")(py::bytes(model), flow.fields, device.id, options.toPython(), training...).template cast<int>();
-    });
-    return made;
-  }
-  int id = -1;
-};
-
-struct InferenceSession : Session {
-  static auto createFromOnnxModel(const std::string &model, const DataFlow &flow, std::shared_ptr<DeviceInfo> device,
-                                  const InputShapeInfo &, const SessionOptions &options) {
-    return create<InferenceSession>(model, flow, *device, options);
-  }
-};
-
-struct TrainingSession : Session {
-  static auto createFromOnnxModel(const std::string &model, const DataFlow &flow, const TensorId &loss,
-                                  const Optimizer &optimizer, std::shared_ptr<DeviceInfo> device,
-                                  const InputShapeInfo &, const SessionOptions &options) {
-    return create<TrainingSession>(model, flow, *device, options, loss, optimizer.fields);
-  }
-  void updateOptimizerFromHost(const Optimizer *optimizer) { invoke("session", id, "update_optimizer", optimizer->fields); }
 };
 
 } // namespace popart

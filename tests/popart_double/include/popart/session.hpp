@@ -1,1 +1,46 @@
-#include "double.hpp"
+#pragma once
+
+#include "optimizer.hpp"
+
+namespace popart {
+
+struct Session {
+  virtual ~Session() = default;
+  void prepareDevice() { invoke("session", id, "prepare"); }
+  void weightsFromHost() { invoke("session", id, "weights_from_host"); }
+  void weightsToHost() { invoke("session", id, "weights_to_host"); }
+  void readWeights(const WeightsIO &io) { invoke("session", id, "read_weights", io.buffers); }
+  void writeWeights(const WeightsIO &io) { invoke("session", id, "write_weights", io.buffers); }
+  void setRandomSeed(std::uint64_t seed) { invoke("session", id, "set_seed", seed); }
+  void run(StepIO &io) { invoke("session", id, "run", io.inputs, io.outputs); }
+  TensorInfo getInfo(TensorId name) const { return {invoke<std::pair<int, Shape>>("session", id, "info", name)}; }
+
+  template <class Made, class... Training>
+  static std::unique_ptr<Made> create(const std::string &model, const DataFlow &flow, const DeviceInfo &device,
+                                      const SessionOptions &options, Training... training) {
+    auto made = std::make_unique<Made>();
+    made->id = call([&](py::object backend) {
+      return backend.attr("create_session")(py::bytes(model), flow.fields, device.id, options.toPython(), training...).template cast<int>();
+    });
+    return made;
+  }
+  int id = -1;
+};
+
+struct InferenceSession : Session {
+  static auto createFromOnnxModel(const std::string &model, const DataFlow &flow, std::shared_ptr<DeviceInfo> device,
+                                  const InputShapeInfo &, const SessionOptions &options) {
+    return create<InferenceSession>(model, flow, *device, options);
+  }
+};
+
+struct TrainingSession : Session {
+  static auto createFromOnnxModel(const std::string &model, const DataFlow &flow, const TensorId &loss,
+                                  const Optimizer &optimizer, std::shared_ptr<DeviceInfo> device,
+                                  const InputShapeInfo &, const SessionOptions &options) {
+    return create<TrainingSession>(model, flow, *device, options, loss, optimizer.fields);
+  }
+  void updateOptimizerFromHost(const Optimizer *optimizer) { invoke("session", id, "update_optimizer", optimizer->fields); }
+};
+
+} // namespace popart

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include <popart/optimizer.hpp>
+
+namespace ipu_bridge {
+
+struct OptimizerSettings {
+  std::string kind;                                      // "sgd", "adam" or "adamw"
+  std::map<std::string, std::pair<float, bool>> values;  // PopART's keys, and whether each is fixed
+  std::optional<float> maxGradientNorm;
+};
+
+std::unique_ptr<popart::Optimizer> makeOptimizer(const OptimizerSettings &settings);
+
+} // namespace ipu_bridge
