@@ -11,12 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from ipu_bridge.base.dtypes import Array
-from ipu_bridge.interface.buckets import SizeRule
+from ipu_bridge.interface.buckets import SAME_SIZE, SizeRule
 
 MAX_STRIDE = 2048
 _MAX_RATIO_TERM = 20  # the divisor of a resizing by a fraction
 _MAX_PROBES, _MAX_FAILURES = 32, 6
 _RULES_COMPARED = 128
+_SHORT_SIZES = (1, 4, 16, 64)
 
 Sizes = Sequence[int]  # of every axis of every output
 
@@ -33,7 +34,10 @@ def find_rules(
 
     def probe(size: int) -> bool:
         if size > 0 and size not in samples and size not in failed:
-            if (found := sizes_at(size)) is None:
+            found = sizes_at(size)
+            if found is None or (
+                size < smallest // 2 and found.count(0) > known[smallest].count(0)
+            ):
                 failed.add(size)
             else:
                 samples[size] = found
@@ -41,24 +45,45 @@ def find_rules(
 
     # An axis may be the same in all buckets and still be shorter for a shorter input.
     any(map(probe, (smallest // 2 | 1, smallest // 2, smallest - 1, largest - 1, 2 * largest)))
-    # Two strides are enough to tell any two rules apart, and very short inputs often fail.
-    sizes = np.arange(max(1, smallest // 2, largest - 2 * MAX_STRIDE), largest + 1)
     fitting: dict[int, Array] = {}
-    for attempt in range(_MAX_PROBES + 1):
-        for place, column in enumerate(zip(*samples.values(), strict=True)):
-            if len(set(column)) > 1:
-                seen = dict(zip(samples, column, strict=True))
-                rules = fitting[place] if place in fitting else _rules_through(seen, largest)
-                fitting[place] = _agreeing(rules, seen)
-        untried = sizes[~np.isin(sizes, list(failed))]
-        disputed = next(filter(None, (_most_disputed(r, untried) for r in fitting.values())), None)
-        if disputed is None or len(failed) >= _MAX_FAILURES or attempt == _MAX_PROBES:
-            break
-        probe(disputed)
-    return {
-        place: SizeRule(*rules[:, 0].tolist()) if rules.size else None
-        for place, rules in fitting.items()
-    }
+
+    def narrow(shortest: int) -> None:
+        # Two strides are enough to tell any two rules apart.
+        sizes = np.arange(max(1, shortest, largest - 2 * MAX_STRIDE), largest + 1)
+        most_failures = len(failed) + _MAX_FAILURES
+        for attempt in range(_MAX_PROBES + 1):
+            for place, column in enumerate(zip(*samples.values(), strict=True)):
+                if len(set(column)) > 1:
+                    seen = dict(zip(samples, column, strict=True))
+                    rules = fitting[place] if place in fitting else _rules_through(seen, largest)
+                    fitting[place] = _agreeing(rules, seen)
+            untried = sizes[~np.isin(sizes, list(failed))]
+            disputed = next(filter(None, (_most_disputed(r, untried) for r in fitting.values())), 0)
+            if not disputed or len(failed) >= most_failures or attempt == _MAX_PROBES:
+                break
+            probe(disputed)
+
+    narrow(smallest // 2)
+    # Very short inputs come last, since they often fail or leave a window with nothing to read.
+    # They choose among the rules that are left, and show the axes that only they shorten.
+    of_long_inputs = dict(fitting)
+    any(probe(size) or size in samples for size in _SHORT_SIZES if size < smallest // 2)
+    narrow(1)
+
+    def rule_for(place: int) -> SizeRule | None:
+        limit = samples[largest][place]
+
+        def is_truncated() -> bool:
+            return all(sizes[place] == min(size, limit) for size, sizes in samples.items())
+
+        if limit < largest and is_truncated():
+            probe(limit)
+            if limit in samples and is_truncated():
+                return SAME_SIZE._replace(limit=limit)
+        rules = fitting[place] if fitting[place].size else of_long_inputs.get(place, fitting[place])
+        return SizeRule(*rules[:, 0].tolist()) if rules.size else None
+
+    return {place: rule_for(place) for place in fitting}
 
 
 def _rules_through(seen: Mapping[int, int], largest: int) -> Array:

@@ -39,9 +39,11 @@ class SizeRule(NamedTuple):
     offset: int
     divisor: int
     shift: int
+    limit: int | None = None  # the most that it can be, where the model truncates its input
 
     def size_at(self, n: int) -> int:
-        return max(0, self.scale * ((self.factor * n + self.offset) // self.divisor) + self.shift)
+        size = max(0, self.scale * ((self.factor * n + self.offset) // self.divisor) + self.shift)
+        return size if self.limit is None else min(size, self.limit)
 
 
 SAME_SIZE = SizeRule(scale=1, factor=1, offset=0, divisor=1, shift=0)

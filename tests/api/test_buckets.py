@@ -65,6 +65,19 @@ def test_exactly_the_axes_that_follow_are_cut(sizes):
         agrees(model, source, x=normal(1, 1, width))
 
 
+@pytest.mark.parametrize(
+    ("end", "stride", "sizes"),
+    [(5, 1, [16, 32]), (10, 1, [8, 32]), (2, 1, [16]), (999, 32, [64]), (999, 40, [100])],
+)
+def test_inputs_far_shorter_than_any_bucket_are_cut_right(end, stride, sizes, tmp_path):
+    text = "g (float[W] x) => (y) { y = Slice(x, zero, end, zero, stride) }"
+    source = parse(text, zero=[0], end=[end], stride=[stride])
+    ipu_bridge.compile(source, buckets={"W": sizes}).save(tmp_path / "m.ipub")
+    model = ipu_bridge.load(tmp_path / "m.ipub")
+    for width in range(1, sizes[-1] + 1):
+        agrees(model, source, x=normal(width))
+
+
 @given(
     layers=st.lists(st.tuples(st.integers(1, 5), st.integers(1, 4), st.integers(0, 2)), max_size=4),
     scale=st.integers(1, 4),

@@ -87,6 +87,7 @@ def _cut(data: Json) -> Cut:
         offset=data["offset"],
         divisor=data["divisor"],
         shift=data["shift"],
+        limit=data.get("limit"),
     )
     return Cut(output=data["output"], axis=data["axis"], dimension=data["dimension"], rule=rule)
 
