@@ -55,7 +55,7 @@ def cut_off(graph: ir.Graph, loss: ir.Value, weights: Collection[str]) -> set[st
         active.update(value for body in subgraphs(node) for value in body.inputs)
     if problems:
         raise CompileError(problems)
-    return {name for name in weights if name in reached - trained}
+    return {*weights} & (reached - trained)
 
 
 def _with_inner(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
