@@ -6,6 +6,7 @@ import functools
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ipu_bridge.api.state import State
@@ -163,6 +164,19 @@ class Model(Callee):
         for layer, array in layers.items():
             on_layer(layer.name, array)
         return results
+
+    def _results_in_advance(self, tensors: Sequence[Any]) -> Sequence[TensorSpec]:
+        batching = self._batching
+        if not batching.is_stateful:
+            return ()
+        call = tuple(map(IArray.shape, map(TensorSpec.checked, self._signature.inputs, tensors)))
+        variant = self._runner.variant(MAIN, batching.shapes_for(call))
+        shapes = enumerate(variant.signature.output_shapes)
+        kept = (batching.unpadded_shape(call, i, shape, variant.cuts) for i, shape in shapes)
+        return [
+            batching.call_spec(replace(spec, shape=shape))
+            for spec, shape in zip(variant.signature.outputs, kept, strict=True)
+        ]
 
     def _prepared(self, call: Shapes) -> Variant:
         """The variant for a call, with variables of its shapes in the session."""

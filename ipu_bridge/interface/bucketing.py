@@ -46,14 +46,19 @@ def bucketed_dimensions(
 def _along_axis(
     axis: int, free: Mapping[_Place, str | None], fixed: Sequence[TensorSpec]
 ) -> list[_Place]:
-    """The inputs that are free along this axis, unless their given shapes tell them apart."""
+    """The inputs that are free along this axis, unless their given shapes tell them apart.
+
+    Other axes that have the same name in the source are the same dimension.
+    """
     sizes = {
         (position, own): (fixed[position].shape or ())[own]
         for position, own in free
         if axis in (own, own - len(fixed[position].shape or ()))
     }
     first = next(iter(sizes.values()), None)
-    return [place for place, size in sizes.items() if size == first or not isinstance(size, int)]
+    found = [place for place, size in sizes.items() if size == first or not isinstance(size, int)]
+    names = {name for place in found if (name := free[place]) and name.isidentifier()}
+    return found + [place for place, name in free.items() if name in names and place not in found]
 
 
 def _unknown(

@@ -12,7 +12,9 @@ from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.tensors import from_numpy_like, to_iarray
 from ipu_bridge.errors import InputError
 from ipu_bridge.interface.arguments import in_order
-from ipu_bridge.interface.signature import Signature, what_it_takes
+from ipu_bridge.interface.signature import Signature, TensorSpec, what_it_takes
+
+_Execute = Callable[[Sequence[Any]], list[Array]]
 
 
 class Callee(abc.ABC):
@@ -51,17 +53,17 @@ class Callee(abc.ABC):
                 raise InputError(f"The input {twice.pop()!r} is given twice. {takes}")
             given = args if len(named) < len(args) else named | kwargs
             tensors = in_order(self._signature.inputs, given)
-        results = self._execute(tensors)
         if out is not None:
-            buffers = list(out) if isinstance(out, tuple | list) else [out]
-            if len(buffers) != len(results):
+            results = list(out) if isinstance(out, tuple | list) else [out]
+            if len(results) != len(self._output_names):
                 raise InputError(
-                    f"out has {len(buffers)} buffers for the outputs {self._output_names}."
+                    f"out has {len(results)} buffers for the outputs {self._output_names}."
                 )
-            _fill(self._output_names, buffers, results)
-            results = buffers
+            self._into(self._execute, tensors, dict(zip(self._output_names, results, strict=True)))
         elif tensors:
-            results = list(map(from_numpy_like(tensors[0]), results))
+            results = list(map(from_numpy_like(tensors[0]), self._execute(tensors)))
+        else:
+            results = self._execute(tensors)
         return results[0] if len(results) == 1 else tuple(results)
 
     @abc.abstractmethod
@@ -78,9 +80,7 @@ class Callee(abc.ABC):
     def _execute(self, tensors: Sequence[Any]) -> list[Array]:
         """Run the model. Tensors and results are in the signature's order."""
 
-    def _by_name(
-        self, execute: Callable[[Sequence[Any]], list[Array]], inputs: Mapping[str, Any], out: Any
-    ) -> dict[str, Array]:
+    def _by_name(self, execute: _Execute, inputs: Mapping[str, Any], out: Any) -> dict[str, Array]:
         if out is not None and not (
             isinstance(out, Mapping) and set(out) <= set(self._output_names)
         ):
@@ -92,22 +92,33 @@ class Callee(abc.ABC):
         else:
             takes = what_it_takes(self._signature.inputs)
             raise InputError(f"Expected a dict of inputs, got {type(inputs).__name__}. {takes}")
-        results = dict(zip(self._output_names, execute(tensors), strict=False))
         if out:
-            filled = _fill(list(out), list(out.values()), [results[name] for name in out])
-            results.update(zip(out, filled, strict=True))
-        return results
+            return self._into(execute, tensors, out)
+        return dict(zip(self._output_names, execute(tensors), strict=False))
+
+    def _into(
+        self, execute: _Execute, tensors: Sequence[Any], out: Mapping[str, Any]
+    ) -> dict[str, Array]:
+        """Run, and copy results into buffers, all of which are checked before any is written."""
+        for spec in self._results_in_advance(tensors):
+            if spec.name in out:
+                _writable_view(spec, out[spec.name])
+        results = dict(zip(self._output_names, execute(tensors), strict=False))
+        views = {
+            name: _writable_view(TensorSpec(name, results[name].shape, results[name].dtype), buffer)
+            for name, buffer in out.items()
+        }
+        for name, view in views.items():
+            np.copyto(view, results[name])
+        return results | views
+
+    def _results_in_advance(self, tensors: Sequence[Any]) -> Sequence[TensorSpec]:
+        """What a call would give, if it must not be run only to find that a buffer is wrong."""
+        return ()
 
 
-def _fill(names: Sequence[str], buffers: Sequence[Any], results: Sequence[Array]) -> list[Array]:
-    """Copy results into buffers, all of which are checked before any is written."""
-    views = list(map(_writable_view, names, buffers, results))
-    for view, result in zip(views, results, strict=True):
-        np.copyto(view, result)
-    return views
-
-
-def _writable_view(name: str, buffer: Any, result: Array) -> Array:
+def _writable_view(result: TensorSpec, buffer: Any) -> Array:
+    name = result.name
     view = buffer if isinstance(buffer, np.ndarray) else to_iarray(buffer).numpy()
     # A tensor that is not dense is gathered, each time to a new place.
     is_copy = view is not buffer and view.size and to_iarray(buffer).data() != view.ctypes.data

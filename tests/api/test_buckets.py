@@ -112,6 +112,11 @@ def test_an_axis_that_cannot_be_cut_is_refused(body, buckets, cause):
         ipu_bridge.compile(source, buckets=buckets, input_shapes={"x": (2, 3)})
 
 
+def test_an_axis_number_covers_the_dimensions_other_places():
+    source = parse("g (float[1, T] x, float[T] bias) => (y) { y = Add(x, bias) }")
+    agrees(ipu_bridge.compile(source, buckets={1: [4, 8]}), source, x=normal(1, 5), bias=normal(5))
+
+
 def test_two_dimensions_and_a_value_for_each_input():
     source = parse(
         """g (float[H, W] x, int64[W] ids, float[3] other) => (y, low) {

@@ -144,6 +144,8 @@ def test_each_call_advances_the_state_exactly_once(on_each_device):
     assert model.run({"x": one}, on_layer=layers.__setitem__)["y"] == -1 == -layers["next"]
     with pytest.raises(ipu_bridge.InputError):
         model(np.array([2**40]))
+    with pytest.raises(ipu_bridge.InputError, match="out"):
+        model(one, out=np.empty(2, np.int64))
     with ThreadPoolExecutor(4) as pool:
         assert sorted(pool.map(lambda _: -model(one).item(), range(40))) == list(range(2, 42))
 
