@@ -16,6 +16,7 @@ from ipu_bridge.base.options import Options
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.operators import GRAPHCORE, IR_VERSION, OPSET
 from ipu_bridge.dialect.verify import verify
+from ipu_bridge.dialect.verify_training import verify_training
 from ipu_bridge.errors import CompileError, Error, InternalError
 from ipu_bridge.lowering.dump import Dump
 from ipu_bridge.lowering.invariants import check_invariants
@@ -27,9 +28,15 @@ from ipu_bridge.lowering.passes.naming import finalize_names, locate_layers
 from ipu_bridge.lowering.passes.narrow import narrow
 from ipu_bridge.lowering.passes.repeats import shrink_repeated_constants
 from ipu_bridge.lowering.passes.split_weights import split_large_weights
+from ipu_bridge.lowering.passes.training import (
+    avoid_wrong_gradients,
+    complete_gradients,
+    detach_steps,
+    differentiable_forms,
+)
 from ipu_bridge.lowering.specialize import Port, specialize
 from ipu_bridge.lowering.sweep import PRODUCER
-from ipu_bridge.lowering.training import Training, differentiable_forms
+from ipu_bridge.lowering.training import Training
 
 _progress = logging.getLogger("ipu_bridge.progress")
 _SPECIALIZE = "specialize"
@@ -55,11 +62,12 @@ class Pass:
 
 
 def _passes(
-    options: Options, training: bool, largest_weight: int | None, output_names: list[str]
+    options: Options, training: Training | None, largest_weight: int | None, output_names: list[str]
 ) -> list[Pass]:
     """Every pass that follows `specialize`, in order."""
     halve = functools.partial(to_half, keep=options.keep_fp32)
     split = functools.partial(split_large_weights, limit=largest_weight or 0)
+    differentiated = training is not None and not training.evaluating
     return [
         # Fusion counts the uses of values, so dead and duplicate nodes go first.
         Pass("remove_dead_nodes", remove_dead_nodes),
@@ -79,10 +87,14 @@ def _passes(
         # This hides constants behind an Expand, so it follows the passes that fold them.
         Pass("shrink_repeated_constants", shrink_repeated_constants),
         Pass("split_large_weights", split, enabled=bool(largest_weight)),
-        Pass("differentiable_forms", differentiable_forms, enabled=training),
+        Pass("differentiable_forms", differentiable_forms, enabled=training is not None),
         # The rewrites above leave dead nodes and repeated casts behind.
         Pass("remove_dead_nodes", remove_dead_nodes),
         Pass("merge_duplicates", merge_duplicates),
+        # These follow the last merge, which would undo them or make new cases for them.
+        Pass("avoid_wrong_gradients", avoid_wrong_gradients, enabled=differentiated),
+        Pass("detach_steps", detach_steps, enabled=differentiated),
+        Pass("complete_gradients", complete_gradients, enabled=differentiated),
         Pass("finalize_names", functools.partial(finalize_names, outputs=output_names)),
     ]
 
@@ -102,7 +114,7 @@ def lower(
     graph is written to that folder after each pass, and checked.
     """
     output_names: list[str] = []  # known once the graph is specialized
-    passes = _passes(options, training is not None, largest_weight, output_names)
+    passes = _passes(options, training, largest_weight, output_names)
     files = None if dump is None else Dump(dump, [_SPECIALIZE, *(p.name for p in passes)])
 
     def record(name: str) -> None:
@@ -128,6 +140,8 @@ def lower(
             record(step.name)
     with _reporting_bugs("verify", check_source):
         _verify(graph)
+        if training is not None and not training.evaluating:
+            verify_training(graph)
 
     graph.opset_imports[""] = OPSET
     if any(node.domain == GRAPHCORE for node in graph):

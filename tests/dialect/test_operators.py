@@ -32,6 +32,7 @@ EXAMPLES = {
     "Mod": [X, X, {"fmod": 1}],
     "Where": [np.eye(3, 4, dtype=BOOL), X, X, {}],
     "Identity": [X, {}],
+    "Detach": [X, {}],
     "Reshape": [X, [2, 6], {}],
     "Expand": [X, [2, 3, 4], {}],
     "Tile": [X, [1, 2], {}],

@@ -169,6 +169,7 @@ def _movement(
     restrictions: Callable[[ir.Node], Iterator[str]] | None = None,
     domain: str = "",
     standard: Meaning | None = SAME_IN_ONNX,
+    gradient: Gradient = Gradient.RULE,
 ) -> Operator:
     """The optional keywords say how the operator's form differs from a plain function of ONNX."""
     return Operator(
@@ -186,7 +187,7 @@ def _movement(
         family=Family.MOVEMENT,
         kernel=kernel,
         axes=axes,
-        gradient=Gradient.RULE,
+        gradient=gradient,
         results=Results.EXACT,
         numerics=Numerics.KEEPS_MAGNITUDE | Numerics.PASSES_MASKS | Numerics.CARRIES_INTEGERS,
         carries_infinity=True,
@@ -200,6 +201,15 @@ _view = functools.partial(_movement, dtypes=DEVICE_DTYPES, kernel=KernelKind.VIE
 OPERATORS = {
     "Identity": _view(
         roles="d", shapes=_identity_shape, numpy=lambda x: x, axes=axis_rules.same_position
+    ),
+    "Detach": _view(
+        domain=GRAPHCORE,
+        roles="d",
+        shapes=_identity_shape,
+        standard=lambda out, _, x: out.op("Identity", x),
+        numpy=lambda x: x,
+        axes=axis_rules.same_position,
+        gradient=Gradient.STOPPED,
     ),
     "Reshape": _view(
         roles="ds",

@@ -77,6 +77,7 @@ class Results(enum.Enum):
 class Gradient(enum.Enum):
     RULE = enum.auto()  # autodiff/rules/ has its rule
     ZERO = enum.auto()  # the operator is piecewise constant
+    STOPPED = enum.auto()  # it passes no gradient back, not even a zero
     NONE = enum.auto()  # no result is a float
 
 

@@ -18,6 +18,11 @@ def unary(g: Context, x: ir.Value) -> ir.Value:
     return g.op(g.node.op_type, x)
 
 
+@rule("Detach", domain=GRAPHCORE)
+def detach(g: Context, x: ir.Value) -> ir.Value:
+    return g.op("Detach", x) if g.training and dtype(x).kind == "f" else x
+
+
 @rule("BitwiseAnd", "BitwiseOr", "BitwiseXor", domain=GRAPHCORE)
 def binary(g: Context, a: ir.Value, b: ir.Value) -> ir.Value:
     return g.op(g.node.op_type, a, b)

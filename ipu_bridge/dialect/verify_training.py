@@ -1,0 +1,92 @@
+"""Check that PopART would differentiate a graph, and rightly. Runs on every training graph."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ipu_bridge.base.dtypes import Dims
+from ipu_bridge.dialect.gradient_flow import GradientFlow, gradient_flow
+from ipu_bridge.dialect.operators import OPERATORS, Gradient
+from ipu_bridge.dialect.values import attributes, dims, operands, origins, rank
+from ipu_bridge.errors import InternalError
+
+
+def verify_training(graph: ir.Graph) -> None:
+    """The graph must have passed `verify`. Lowering avoids each fault, so one found is our bug."""
+    flow = gradient_flow(graph)
+    faults = [
+        f"a {node.op_type} from {origins(node)[0].name!r} {fault}"
+        for node in graph
+        if flow.is_differentiated(node)
+        for fault in _faults(node, flow)
+    ]
+    if faults:
+        raise InternalError(f"PopART would not train this graph rightly: {'; '.join(faults)}")
+
+
+def lacks_needed_gradient(node: ir.Node, flow: GradientFlow) -> bool:
+    """Whether the node's gradient operator reads the gradient of a result that has none.
+
+    GRU's declares that of Y optional, but its kernel reads it all the same.
+    """
+    if node.op_type == "Split":
+        return not flow.gets_gradient.issuperset(node.outputs)
+    return node.op_type in ("LSTM", "GRU") and node.outputs[0] not in flow.gets_gradient
+
+
+def drops_gradient(node: ir.Node, flow: GradientFlow) -> bool:
+    """Whether PopART would silently pass nothing back through the node to the weights before it.
+
+    It waits for a gradient of every result that reaches the loss, and gives up if one has none.
+    """
+    return not flow.carries_weights.isdisjoint(node.outputs) and any(
+        value in flow.reaches_loss and value not in flow.gets_gradient for value in node.outputs
+    )
+
+
+def gives_zero_gradient(node: ir.Node, flow: GradientFlow) -> bool:
+    """Whether the node is piecewise constant, and PopART would send zeros back to a weight."""
+    is_step = OPERATORS[node.op_type].gradient is Gradient.ZERO
+    return is_step and node.outputs[0] in flow.carries_weights
+
+
+def leading_ones(shape: Dims) -> int:
+    return len(list(itertools.takewhile(lambda size: size == 1, shape)))
+
+
+def sums_wrong_axis(matmul: ir.Node) -> bool:
+    """Whether PopART would sum the gradient of a broadcast operand over other axes than its own.
+
+    It squeezes the gradient's leading axes of size 1, but numbers the axes to sum as the operand
+    does. The two disagree if the operand has one of the squeezed axes.
+    """
+    shape = dims(matmul.outputs[0])
+    return any(
+        math.prod(dims(x)[:-2]) != math.prod(shape[:-2])
+        and rank(x) > len(shape) - leading_ones(shape)
+        for x in operands(matmul)
+    )
+
+
+def _faults(node: ir.Node, flow: GradientFlow) -> Iterator[str]:
+    op_type, attrs = node.op_type, attributes(node)
+    if lacks_needed_gradient(node, flow):
+        yield "has a result without a gradient, which its own gradient needs"
+    elif drops_gradient(node, flow):
+        yield "has a result that reaches the loss without a gradient, so it would pass none back"
+    if gives_zero_gradient(node, flow):
+        yield "would give the weights before it a gradient of zero, so they would decay"
+    if op_type == "MatMul" and sums_wrong_axis(node):
+        yield "would have the gradient of a broadcast operand summed over the wrong axis"
+    if op_type in ("Max", "Min") and node.inputs[0] is node.inputs[1]:
+        yield "has one value as both operands, which would get its gradient twice"
+    if op_type == "LeakyRelu" and attrs.get("alpha", 0.01) <= 0:
+        yield "needs a positive alpha for its gradient"
+    if op_type == "Pad" and attrs.get("mode", "constant") != "constant":
+        yield f"has no gradient in mode {attrs['mode']!r}"
+    if op_type == "Resize" and attrs.get("mode", "nearest") != "nearest":
+        yield f"has no gradient in mode {attrs['mode']!r}"

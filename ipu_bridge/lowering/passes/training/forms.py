@@ -1,0 +1,75 @@
+"""Rewrite single nodes whose gradient PopART lacks or gets wrong."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ipu_bridge.base.dtypes import BOOL, I32
+from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.rewrite import rewrite
+from ipu_bridge.dialect.values import attributes, constant, dims, onnx_code, operands, rank
+from ipu_bridge.dialect.verify_training import leading_ones, sums_wrong_axis
+
+
+def differentiable_forms(graph: ir.Graph) -> None:
+    """Rewrite what PopART runs, but cannot differentiate or misreads in a training graph."""
+    rewrite(graph, _pad_with_gathers)
+    rewrite(graph, _cast_boolean_constants)
+
+
+def avoid_wrong_gradients(graph: ir.Graph) -> None:
+    """Rewrite the nodes for which PopART would silently compute a wrong gradient."""
+    rewrite(graph, _leaky_relu_with_relus)
+    rewrite(graph, _drop_choice_between_equals)
+    rewrite(graph, _squeeze_matmul)
+
+
+def _pad_with_gathers(g: Builder, node: ir.Node) -> ir.Value | None:
+    """Write reflect and edge padding as Gathers, which PopART can differentiate."""
+    x, mode = operands(node)[0], attributes(node).get("mode")
+    if node.op_type != "Pad" or mode in (None, "constant"):
+        return None
+    for axis, widths in enumerate(np.reshape(constant(node.inputs[1]), (2, -1)).T):  # type: ignore[arg-type]
+        if widths.any():
+            x = g.gather(x, np.pad(np.arange(dims(x)[axis], dtype=I32), widths, mode), axis)
+    return x
+
+
+def _cast_boolean_constants(g: Builder, node: ir.Node) -> None:
+    """Store boolean constants as int32, behind a Cast.
+
+    In a training graph, constants become Constant nodes, and PopART reads a boolean one four bytes
+    at a time.
+    """
+    for index, value in enumerate(node.inputs):
+        if (data := constant(value)) is not None and data.dtype == BOOL:
+            cast = g.emit(
+                "Cast", [g.const(data, I32)], {"to": onnx_code(BOOL)}, [(BOOL, data.shape)]
+            )
+            node.replace_input_with(index, cast[0])
+
+
+def _leaky_relu_with_relus(g: Builder, node: ir.Node) -> ir.Value | None:
+    """PopART picks LeakyRelu's slope by the sign of its result, which needs a positive alpha."""
+    if node.op_type != "LeakyRelu" or (alpha := attributes(node).get("alpha", 0.01)) > 0:
+        return None
+    (x,) = operands(node)
+    return g.sub(g.op("Relu", x), g.mul(g.op("Relu", g.op("Neg", x)), alpha))
+
+
+def _drop_choice_between_equals(g: Builder, node: ir.Node) -> ir.Value | None:
+    """In Max(x, x), PopART would give the whole gradient to each operand."""
+    if node.op_type in ("Max", "Min") and node.inputs[0] is node.inputs[1]:
+        return node.inputs[0]
+    return None
+
+
+def _squeeze_matmul(g: Builder, node: ir.Node) -> ir.Value | None:
+    """Multiply without the leading axes of size 1, which make PopART miscount the others."""
+    if node.op_type != "MatMul" or not sums_wrong_axis(node):
+        return None
+    (result,) = node.outputs
+    kept = rank(result) - leading_ones(dims(result))
+    left, right = (g.reshape(x, dims(x)[-kept:]) for x in operands(node))
+    return g.reshape(g.op("MatMul", left, right), dims(result))
