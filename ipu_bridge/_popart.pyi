@@ -28,6 +28,7 @@ class Settings:
     constant_weights: bool
     partials: str
     cache_path: str
+    options: dict[str, list[str]]  # fields of SessionOptions by dotted name, with values as text
     accumulation: int
     recompute: bool
     global_replicas: int

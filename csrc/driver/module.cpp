@@ -85,6 +85,7 @@ void bindSessions(py::module_ &module) {
       .def_readwrite("constant_weights", &Settings::constantWeights)
       .def_readwrite("partials", &Settings::partials)
       .def_readwrite("cache_path", &Settings::cachePath)
+      .def_readwrite("options", &Settings::options)
       .def_readwrite("accumulation", &Settings::accumulation)
       .def_readwrite("recompute", &Settings::recompute)
       .def_readwrite("global_replicas", &Settings::globalReplicas)

@@ -33,6 +33,8 @@ popart::SessionOptions sessionOptions(const Settings &settings) {
     options.globalReplicationFactor = settings.globalReplicas;
     options.globalReplicaOffset = settings.replicaOffset;
   }
+  for (const auto &[name, words] : settings.options)
+    setOption(options, name, words);
   return options;
 }
 

@@ -13,6 +13,7 @@
 
 #include "array.hpp"
 #include "optimizer.hpp"
+#include "options.hpp"
 
 namespace ipu_bridge {
 
@@ -27,6 +28,7 @@ struct Settings {
   bool constantWeights = true;
   std::string partials = "float";
   std::string cachePath; // empty for no engine cache
+  std::map<std::string, Words> options; // for setOption; they override the other settings
   // For training.
   int accumulation = 1;
   bool recompute = false;

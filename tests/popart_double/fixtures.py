@@ -12,7 +12,7 @@ import pytest
 import ipu_bridge
 from ipu_bridge import _native
 from ipu_bridge.runtime import devices
-from tests.popart_double import backend
+from tests.popart_double import backend, session_options
 
 ROOT = Path(__file__).parents[2]
 
@@ -27,8 +27,10 @@ def driver_folder(tmp_path_factory):
             shutil.copy(_native.__file__, folder / "ipu_bridge")  # so that it counts as built
             for library in ("libpopart.a", "libpopdist.a"):
                 (folder / library).write_bytes(b"!<arch>\n")
+            (folder / "popart").mkdir(exist_ok=True)
+            (folder / "popart/sessionoptions.hpp").write_text(session_options.header())
             sdk = {
-                "CPATH": str(Path(__file__).with_name("include")),
+                "CPATH": f"{Path(__file__).with_name('include')}{os.pathsep}{folder}",
                 "LIBRARY_PATH": str(folder),
                 "CXXFLAGS": "-O0 -g0",
             }

@@ -291,7 +291,7 @@ class TestOnTheDriver:
         assert_close(session.inputs["labels"], np.int32(LABELS))
         expected = {
             "accumulationFactor": 4,
-            "reduction": "Mean",
+            "accumulationAndReplicationReductionType": "Mean",
             "enablePipelining": True,
             "autoRecomputation": "Pipeline",
             "enableDistributedReplicatedGraphs": False,

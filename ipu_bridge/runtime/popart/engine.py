@@ -37,9 +37,10 @@ class Engine:
         device: Device,
         variables: dict[str, Array],
         optimizer: Any = None,
+        options: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        """`settings` are further fields of the driver's."""
+        """`options` are PopART's, by dotted name. `settings` are further fields of the driver's."""
         self._variables, self._count = variables, segment.micro_batches
         self._inputs = [value.name for value in segment.streamed_inputs]
         self._result_count = len(anchors := segment.streamed_outputs)
@@ -61,6 +62,7 @@ class Engine:
             "partials": placement.partials,
             "constant_weights": optimizer is not None or not held,  # training ignores it
             "cache_path": device.cache_dir if device.kind == "ipu" else "",
+            "options": {name: _words(value) for name, value in (options or {}).items()},
         }
         for name, value in (defaults | settings).items():
             setattr(fields, name, value)
@@ -104,6 +106,11 @@ class Engine:
         }
         self.driver.read_weights({tensor: IArray(arrays[name]) for name, (tensor, _) in tensors})
         return arrays
+
+
+def _words(value: Any) -> list[str]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [str(item).lower() if isinstance(item, bool) else str(item) for item in items]
 
 
 def _wrapped(arrays: Mapping[Any, Array]) -> dict[str, IArray]:

@@ -20,9 +20,6 @@ using Strings = std::map<std::string, std::string>;
 
 enum class DataType { BOOL, INT8, INT16, INT32, UINT8, UINT16, UINT32, FLOAT16, FLOAT };
 enum class SyncPattern { Full };
-enum class ReductionType { Sum, Mean };
-enum class VirtualGraphMode { Off, Manual };
-enum class RecomputationType { None, Standard, Pipeline };
 
 struct error : std::runtime_error { using std::runtime_error::runtime_error; };
 struct memory_allocation_err : error { using error::error; };
@@ -134,32 +131,5 @@ struct DataFlow {
 };
 
 struct InputShapeInfo {};
-
-// With PopART's defaults.
-struct SessionOptions {
-  bool enableStableNorm = false, constantWeights = true, enableReplicatedGraphs = false,
-       enablePipelining = false, enableGradientAccumulation = false, enableEngineCaching = false,
-       enableDistributedReplicatedGraphs = false;
-  std::int64_t replicatedGraphCount = 1, accumulationFactor = 1, globalReplicationFactor = 1, globalReplicaOffset = 0;
-  std::string partialsTypeMatMuls, cachePath = "session_cache";
-  Strings convolutionOptions;
-  ReductionType accumulationAndReplicationReductionType = ReductionType::Sum;
-  VirtualGraphMode virtualGraphMode = VirtualGraphMode::Off;
-  RecomputationType autoRecomputation = RecomputationType::None;
-
-  py::dict toPython() const {
-    py::dict found;
-#define COPY(name) found[#name] = name
-    COPY(enableStableNorm); COPY(constantWeights); COPY(enableReplicatedGraphs); COPY(enablePipelining);
-    COPY(enableGradientAccumulation); COPY(enableEngineCaching); COPY(enableDistributedReplicatedGraphs);
-    COPY(replicatedGraphCount); COPY(accumulationFactor); COPY(globalReplicationFactor);
-    COPY(globalReplicaOffset); COPY(partialsTypeMatMuls); COPY(cachePath); COPY(convolutionOptions);
-#undef COPY
-    found["reduction"] = std::array{"Sum", "Mean"}[int(accumulationAndReplicationReductionType)];
-    found["virtualGraphMode"] = std::array{"Off", "Manual"}[int(virtualGraphMode)];
-    found["autoRecomputation"] = std::array{"None", "Standard", "Pipeline"}[int(autoRecomputation)];
-    return found;
-  }
-};
 
 } // namespace popart

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <popart/sessionoptions.hpp> // written by session_options.py
+
 #include "optimizer.hpp"
 
 namespace popart {
