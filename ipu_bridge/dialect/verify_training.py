@@ -39,11 +39,11 @@ def lacks_needed_gradient(node: ir.Node, flow: GradientFlow) -> bool:
 
 
 def drops_gradient(node: ir.Node, flow: GradientFlow) -> bool:
-    """Whether PopART would silently pass nothing back through the node to the weights before it.
+    """Whether a result reaches the loss without a gradient, which makes PopART give the node up.
 
-    It waits for a gradient of every result that reaches the loss, and gives up if one has none.
+    It then silently passes nothing back, or throws if another result's gradient arrives later.
     """
-    return not flow.carries_weights.isdisjoint(node.outputs) and any(
+    return any(
         value in flow.reaches_loss and value not in flow.gets_gradient for value in node.outputs
     )
 

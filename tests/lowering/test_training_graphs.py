@@ -16,6 +16,7 @@ WEIGHTS = {
     "u": normal(8, 8, seed=1) * 3,
     "k": normal(1, 1, 8, 5),
     "q": normal(1, 2, 1, 3, 5),
+    "mix": normal(3, 4),
     "two": [2],
     "sizes": [1, 2, 1, 3, 1],
     "zero": 0.0,
@@ -40,6 +41,11 @@ CASES = {
     "router": (
         ROWS,
         "a = MatMul(x, w) v, i = TopK(a, two) c = Cast<to=1>(i) y = Mul(v, c)",
+        DROPPED,
+    ),
+    "router of an input": (
+        ROWS,
+        "v, i = TopK(x, two) c = Cast<to=1>(i) a = Mul(v, c) y = MatMul(mix, a)",
         DROPPED,
     ),
     "unused part": (ROWS, "a = MatMul(x, w) y, z = Split<axis=1, num_outputs=2>(a)", NEEDED),
