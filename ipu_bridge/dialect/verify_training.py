@@ -6,12 +6,13 @@ import itertools
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.base.dtypes import Dims
+from ipu_bridge.base.dtypes import F32, Dims
 from ipu_bridge.dialect.gradient_flow import GradientFlow, gradient_flow
 from ipu_bridge.dialect.operators import OPERATORS, Gradient
-from ipu_bridge.dialect.values import attributes, dims, operands, origins, rank
+from ipu_bridge.dialect.values import attributes, dims, operands, origins, rank, scalar
 from ipu_bridge.errors import InternalError
 
 
@@ -72,6 +73,29 @@ def sums_wrong_axis(matmul: ir.Node) -> bool:
     )
 
 
+def may_overflow_gradient(node: ir.Node) -> bool:
+    """Whether the node is an Elu or Selu whose operand may be positive.
+
+    PopART's gradient multiplies exp(x) by 0 there, which in float16 is NaN from x = 11.1.
+    """
+    if node.op_type not in ("Elu", "Selu"):
+        return False
+    before = operands(node)[0].producer()
+    return before is None or before.op_type != "Min" or scalar(before.inputs[1]) != 0
+
+
+def misplaces_gradient(resize: ir.Node) -> bool:
+    """Whether PopART would send a copy's gradient to another element than the one it repeats.
+
+    It multiplies positions by the inverse scale in float32, which falls short for 41, for example.
+    """
+    for size, resized in zip(dims(operands(resize)[0]), dims(resize.outputs[0]), strict=True):
+        positions, inverse = np.arange(resized + 1), F32.type(size) / F32.type(resized)
+        if (np.floor(positions.astype(F32) * inverse) != positions * size // resized).any():
+            return True
+    return False
+
+
 def _faults(node: ir.Node, flow: GradientFlow) -> Iterator[str]:
     op_type, attrs = node.op_type, attributes(node)
     if lacks_needed_gradient(node, flow):
@@ -84,9 +108,13 @@ def _faults(node: ir.Node, flow: GradientFlow) -> Iterator[str]:
         yield "would have the gradient of a broadcast operand summed over the wrong axis"
     if op_type in ("Max", "Min") and node.inputs[0] is node.inputs[1]:
         yield "has one value as both operands, which would get its gradient twice"
-    if op_type == "LeakyRelu" and attrs.get("alpha", 0.01) <= 0:
+    if op_type in ("LeakyRelu", "HardSigmoid") and attrs.get("alpha", 1) <= 0:
         yield "needs a positive alpha for its gradient"
+    if may_overflow_gradient(node):
+        yield "would have a gradient of NaN for a large operand"
     if op_type == "Pad" and attrs.get("mode", "constant") != "constant":
         yield f"has no gradient in mode {attrs['mode']!r}"
     if op_type == "Resize" and attrs.get("mode", "nearest") != "nearest":
         yield f"has no gradient in mode {attrs['mode']!r}"
+    elif op_type == "Resize" and misplaces_gradient(node):
+        yield "would send gradients to the wrong elements"

@@ -20,6 +20,7 @@ WEIGHTS = {
     "two": [2],
     "sizes": [1, 2, 1, 3, 1],
     "zero": 0.0,
+    "scales": [2.0, 41.0],
     **{f"W{gates}": normal(1, 2 * gates, 8) / 2 for gates in (1, 3, 4)},
     **{f"R{gates}": normal(1, 2 * gates, 2) for gates in (1, 3, 4)},
 }
@@ -78,6 +79,10 @@ CASES = {
         for step in ("Floor", "Ceil", "Round", "Sign")
     },
     "falling slope": (ROWS, "a = MatMul(x, w) y = LeakyRelu<alpha=-0.5>(a)", "positive alpha"),
+    "falling ramp": (ROWS, "a = MatMul(x, w) y = HardSigmoid<alpha=-0.2>(a)", "positive alpha"),
+    "Elu": (ROWS, "a = MatMul(x, w) y = Elu<alpha=0.5>(a)", "gradient of NaN"),
+    "Selu": (ROWS, "a = MatMul(x, w) y = Selu(a)", "gradient of NaN"),
+    "41 copies": (ROWS, "a = MatMul(x, w) y = Resize(a, , scales)", "wrong elements"),
     "Max of itself": (ROWS, "a = MatMul(x, w) y = Max(a, a)", "twice"),
 }
 MASKED = "a = MatMul(x, w) d, m = Dropout(a) c = Cast<to=1>(m) y = Sub(d, c)"

@@ -9,7 +9,14 @@ from ipu_bridge.base.dtypes import BOOL, I32
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.rewrite import rewrite
 from ipu_bridge.dialect.values import attributes, constant, dims, onnx_code, operands, rank
-from ipu_bridge.dialect.verify_training import leading_ones, sums_wrong_axis
+from ipu_bridge.dialect.verify_training import (
+    leading_ones,
+    may_overflow_gradient,
+    misplaces_gradient,
+    sums_wrong_axis,
+)
+
+_SELU_GAMMA = 1.0507010  # ONNX's default
 
 
 def differentiable_forms(graph: ir.Graph) -> None:
@@ -21,6 +28,9 @@ def differentiable_forms(graph: ir.Graph) -> None:
 def avoid_wrong_gradients(graph: ir.Graph) -> None:
     """Rewrite the nodes for which PopART would silently compute a wrong gradient."""
     rewrite(graph, _leaky_relu_with_relus)
+    rewrite(graph, _rising_hard_sigmoid)
+    rewrite(graph, _elu_of_negative_part)
+    rewrite(graph, _resize_with_gathers)
     rewrite(graph, _drop_choice_between_equals)
     rewrite(graph, _squeeze_matmul)
 
@@ -56,6 +66,36 @@ def _leaky_relu_with_relus(g: Builder, node: ir.Node) -> ir.Value | None:
         return None
     (x,) = operands(node)
     return g.sub(g.op("Relu", x), g.mul(g.op("Relu", g.op("Neg", x)), alpha))
+
+
+def _rising_hard_sigmoid(g: Builder, node: ir.Node) -> ir.Value | None:
+    """PopART finds the ends of HardSigmoid's slope by dividing by alpha, as if it were positive."""
+    attrs = attributes(node)
+    if node.op_type != "HardSigmoid" or attrs.get("alpha", 1) > 0:
+        return None
+    return g.op("HardSigmoid", g.mul(node.inputs[0], attrs["alpha"]), **attrs | {"alpha": 1})
+
+
+def _elu_of_negative_part(g: Builder, node: ir.Node) -> ir.Value | None:
+    """Leave the positive part of Elu or Selu to a Relu, so that no large number meets exp."""
+    if not may_overflow_gradient(node):
+        return None
+    (x,), attrs = operands(node), attributes(node)
+    positive = g.op("Relu", x)
+    if node.op_type == "Selu":
+        positive = g.mul(positive, attrs.get("gamma", _SELU_GAMMA))
+    return g.add(positive, g.op(node.op_type, g.op("Min", x, 0), **attrs))
+
+
+def _resize_with_gathers(g: Builder, node: ir.Node) -> ir.Value | None:
+    """In training, a Resize only ever repeats each element a whole number of times."""
+    if node.op_type != "Resize" or not misplaces_gradient(node):
+        return None
+    x = operands(node)[0]
+    for axis, (size, resized) in enumerate(zip(dims(x), dims(node.outputs[0]), strict=True)):
+        if resized != size:
+            x = g.gather(x, np.arange(size, dtype=I32).repeat(resized // size), axis)
+    return x
 
 
 def _drop_choice_between_equals(g: Builder, node: ir.Node) -> ir.Value | None:
