@@ -18,6 +18,10 @@ def try_acquire(ipus: int) -> Device | None: ...
 def try_acquire_assigned(ipus_per_replica: int) -> Device | None:
     """The device that poprun set aside for this process."""
 
+def start_popdist() -> None:
+    """Registers and initialises PopDist's default backend. It may be called once."""
+
+def stop_popdist() -> None: ...
 def create_ipu_model(options: dict[str, str]) -> Device: ...
 
 class Settings:

@@ -24,6 +24,17 @@ std::unique_ptr<popart::Optimizer> makeOptimizer(const OptimizerSettings &settin
                                         full, clipping);
 }
 
+void adaptOptions(const OptimizerSettings &settings, popart::SessionOptions &options) {
+  // SGD's mean misses Nesterov's direct term, so SGD gets the sum, and values that divide it.
+  options.accumulationAndReplicationReductionType =
+      settings.kind == "sgd" ? popart::ReductionType::Sum : popart::ReductionType::Mean;
+  // A pipeline updates one IPU after another by default, but the norm needs all their gradients.
+  auto &schedule = options.accumulateOuterFragmentSettings.schedule;
+  if (settings.maxGradientNorm && options.enablePipelining &&
+      schedule == popart::AccumulateOuterFragmentSchedule::Serial)
+    schedule = popart::AccumulateOuterFragmentSchedule::Scheduler;
+}
+
 void bindOptimizer(py::module_ &module) {
   py::class_<OptimizerSettings>(module, "OptimizerSettings")
       .def(py::init<std::string, decltype(OptimizerSettings::values), std::optional<float>>());

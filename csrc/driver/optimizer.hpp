@@ -7,6 +7,7 @@
 #include <utility>
 
 #include <popart/optimizer.hpp>
+#include <popart/sessionoptions.hpp>
 
 namespace ipu_bridge {
 
@@ -17,5 +18,8 @@ struct OptimizerSettings {
 };
 
 std::unique_ptr<popart::Optimizer> makeOptimizer(const OptimizerSettings &settings);
+
+// Sets the session options that the optimizer's arithmetic depends on.
+void adaptOptions(const OptimizerSettings &settings, popart::SessionOptions &options);
 
 } // namespace ipu_bridge

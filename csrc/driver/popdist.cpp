@@ -1,6 +1,7 @@
 #include "popdist.hpp"
 
 #include <popart/devicemanager.hpp>
+#include <popdist/backend.hpp>
 #include <popdist/context.hpp>
 
 namespace ipu_bridge {
@@ -13,6 +14,14 @@ void bindPopdist(py::module_ &module) {
         return popart::DeviceManager::createDeviceManager().tryAcquireDeviceById(id);
       },
       WithoutGil());
+  module.def(
+      "start_popdist",
+      [] {
+        popdist::registerDefaultBackend();
+        popdist::initializeBackend();
+      },
+      WithoutGil());
+  module.def("stop_popdist", [] { popdist::finalizeBackend(); }, WithoutGil());
 }
 
 } // namespace ipu_bridge

@@ -46,8 +46,9 @@ Session::Session(const std::string &model, const std::vector<std::string> &ancho
                     static_cast<std::size_t>(settings.accumulation * settings.replicas)) {
   const popart::DataFlow flow(settings.batchesPerStep, anchors, popart::AnchorReturnType("All"));
   const popart::InputShapeInfo shapes; // they are all in the model
-  const auto options = sessionOptions(settings);
+  auto options = sessionOptions(settings);
   if (optimizer) {
+    adaptOptions(*optimizer, options);
     auto training = popart::TrainingSession::createFromOnnxModel(
         model, flow, anchors.at(0), *makeOptimizer(*optimizer), device, shapes, options);
     training_ = training.get();

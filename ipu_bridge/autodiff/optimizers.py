@@ -1,4 +1,4 @@
-"""The optimizers, and their updates as graphs. The equations are PopART's."""
+"""The optimizers, and their updates as graphs. The equations are Paddle's."""
 
 from __future__ import annotations
 

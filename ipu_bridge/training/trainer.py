@@ -44,7 +44,7 @@ from ipu_bridge.interface.signature import Shapes
 from ipu_bridge.lowering.specialize import chosen_outputs
 from ipu_bridge.planner.report import Report
 from ipu_bridge.runtime import devices
-from ipu_bridge.runtime.popart import sdk
+from ipu_bridge.runtime.popart import instances, sdk
 from ipu_bridge.runtime.processes import processes
 from ipu_bridge.runtime.runner import Runner
 from ipu_bridge.training import checkpoint as checkpoints
@@ -133,6 +133,7 @@ class Trainer(Provider):
         self._shapes = self._request.batching.known_shapes()  # those of the latest step
         seed = whole("seed", seed, 0, 2**64)
         self._begin(processes().from_first(lambda: self._selection.start(seed)))
+        processes().offer(None)  # or a trainer that was dropped unclosed would keep its IPUs
         if self._shapes is not None:
             self._variant(TRAIN, self._shapes)
         self.device.announce()
@@ -232,12 +233,15 @@ class Trainer(Provider):
             _log.warning("Nothing was trained: %s has seen %d batches already.", checkpoint, done)
         if checkpoint is not None:
             self.save_checkpoint(checkpoint)
+        elif self.world_size > 1:
+            self._checkpoint()  # so that one process can then read the weights without the others
         return losses
 
     def save_checkpoint(self, path: StrPath) -> None:
         """Weights, optimizer state and step count, written atomically by the first process."""
+        state = self._checkpoint()  # in every process, since all take part in the transfer
         if self.rank == 0:
-            checkpoints.save(self._checkpoint(), path)
+            checkpoints.save(state, path)
 
     def load_checkpoint(self, path: StrPath, *, missing_ok: bool = False) -> bool:
         """Every process must call this; the first reads the file. Returns whether there was one."""
@@ -294,7 +298,10 @@ class Trainer(Provider):
             build_training, self._source, request, recipe, frozenset(self._tensors), ConstantPool()
         )
         executable = Executable(training_entries(request, recipe), recorded(request))
-        self._runner = Runner(executable, self.device, build)
+        self._runner = self._evaluator = Runner(executable, self.device, build)
+        # Under poprun the IPUs run nothing unless all processes do, but each evaluates by itself.
+        if self.device.kind != "simulator" and instances.are_several():
+            self._evaluator = Runner(executable, devices.SIMULATOR, build)
         self._restore(start)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
@@ -313,6 +320,9 @@ class Trainer(Provider):
         kind = self._recipe.optimizer.kind
         return Checkpoint(kind, int(held[SEED]), int(held[STEPS]), self._batches_seen, tensors)
 
+    def _runner_of(self, entry: str) -> Runner:
+        return self._runner if entry == TRAIN else self._evaluator
+
     def _current(self) -> Variant:
         if self._shapes is None:
             raise OptionError("The inputs have free dimensions. Give input_shapes, or take a step.")
@@ -321,7 +331,7 @@ class Trainer(Provider):
     def _variant(self, entry: str, shapes: Shapes) -> Variant:
         if any(0 in shape for shape in shapes):
             raise InputError(f"An input is empty: the shapes are {shapes}.")
-        variant = self._runner.variant(entry, shapes)
+        variant = self._runner_of(entry).variant(entry, shapes)
         if (gradients := variant.segments[0].gradients) and not self._has_reported_idle:
             self._has_reported_idle = True
             unused = [name for name, p in self._source.parameters.items() if p.kind == "unused"]
@@ -350,7 +360,9 @@ class Trainer(Provider):
     def _run(self, entry: str, arrays: Sequence[IArray], targets: Sequence[IArray]) -> float:
         batching = self._runner.entries[entry].batching
         shapes = batching.shapes_for(tuple(map(IArray.shape, arrays)))
-        step = self._runner.step(entry, shapes)
+        if (runner := self._runner_of(entry)) is not self._runner:
+            runner.session.write(self._runner.session.read([*map(weight_variable, self._tensors)]))
+        step = runner.step(entry, shapes)
         if entry == TRAIN:
             self._shapes = shapes
         (loss,) = step([*batching.padded(arrays), *targets])

@@ -5,6 +5,7 @@ It says nothing of how a real SDK behaves beyond those rules.
 
 from dataclasses import dataclass, field
 
+from tests.popart_double.popdist import Popdist
 from tests.popart_double.session import Session, need
 from tests.popart_double.training import TrainingSession
 
@@ -27,7 +28,7 @@ class Machine:
     sessions: list = field(default_factory=list)
     busy_for: float = 0  # attempts
     failures: dict = field(default_factory=dict)  # exceptions by the name of the call
-    losses: list = field(default_factory=list)
+    popdist: Popdist = field(default_factory=Popdist)
 
     def _may_fail(self, name):
         if name in self.failures:
@@ -72,5 +73,6 @@ class Machine:
 
     def session(self, index, name, *arguments):
         self._may_fail(name)
+        self.popdist.before(name, self.sessions[index].options)
         self.sessions[index].calls += [name] * (name != "info")
         return getattr(self.sessions[index], name)(*arguments)

@@ -17,6 +17,7 @@ TYPES = {
     dict: "std::map",
 }
 ENUMS = {
+    "accumulateOuterFragmentSettings.schedule": "AccumulateOuterFragmentSchedule",
     "accumulationAndReplicationReductionType": "ReductionType",
     "autoRecomputation": "RecomputationType",
     "virtualGraphMode": "VirtualGraphMode",

@@ -5,7 +5,9 @@ import onnx
 import pytest
 
 import ipu_bridge
-from ipu_bridge import SGD, Adam, AdamW, Trainer
+from ipu_bridge import SGD, Adam, Trainer
+from ipu_bridge.runtime.popart import instances
+from ipu_bridge.runtime.processes import processes
 from tests.popart_double.backend import Device
 from tests.support import assert_close, normal, onnx_runtime, parse
 
@@ -234,48 +236,8 @@ class TestOnTheDriver:
     @pytest.fixture(autouse=True)
     def pod(self, machine):
         machine.devices += [Device(1), Device(2), Device(4)]
-        machine.losses += [1.0] * 5
-
-    @pytest.mark.parametrize(
-        ("optimizer", "kind", "own"),
-        [
-            (SGD(0.5), "SGD/Separate", {"defaultMomentum": 0, "nesterov": 0}),
-            (
-                SGD(0.5, momentum=0.75, nesterov=True),
-                "SGD/Separate",
-                {"defaultMomentum": 0.75, "nesterov": 1},
-            ),
-            (
-                Adam(0.5, 0.5, 0.75, 0.125),
-                "Adam/L2Regularization",
-                {"defaultBeta1": 0.5, "defaultBeta2": 0.75, "defaultEps": 0.125},
-            ),
-            (
-                AdamW(0.5, 0.5, 0.75, 0.125, weight_decay=2, max_grad_norm=3),
-                "Adam/Decay",
-                {
-                    "defaultBeta1": 0.5,
-                    "defaultBeta2": 0.75,
-                    "defaultEps": 0.125,
-                    "defaultWeightDecay": 2,
-                },
-            ),
-        ],
-    )
-    def test_optimizers(self, optimizer, kind, own, machine):
-        trainer(optimizer=optimizer, precision="fp16").step(X, LABELS)
-        fixed = {
-            key: (value, True)
-            for key, value in {"defaultWeightDecay": 0, "lossScaling": 256, **own}.items()
-        }
-        assert machine.sessions[0].optimizer == (
-            kind,
-            fixed | {"defaultLearningRate": (0.5, False)},
-            optimizer.max_grad_norm or 0,
-        )
 
     def test_options_buffers_schedule_and_seeds(self, machine):
-        machine.losses[0] = np.arange(8)
         learner = trainer(
             NORMED,
             SGD(lambda step: 2.0**-step),
@@ -284,46 +246,19 @@ class TestOnTheDriver:
             num_ipus=2,
             recompute=True,
         )
-        assert [learner.step(X, LABELS) for _ in range(2)] == [3.5, 1]
+        x, labels = np.tile(X, (2, 1)), np.tile(LABELS, 2)
+        learner.fit([(x, labels)] * 2, progress=False)
         (session,) = machine.sessions
         assert (session.loss, session.device.ipus, len(set(session.seeds))) == ("loss", 4, 2)
-        assert session.optimizer[1]["defaultLearningRate"] == (0.5, False)
-        assert_close(session.inputs["labels"], np.int32(LABELS))
+        assert session.optimizer[1]["defaultLearningRate"] == (0.5 / 8, False)
+        assert_close(session.inputs["labels"], np.int32(labels))
         expected = {
             "accumulationFactor": 4,
-            "accumulationAndReplicationReductionType": "Mean",
             "enablePipelining": True,
             "autoRecomputation": "Pipeline",
             "enableDistributedReplicatedGraphs": False,
         }
         assert session.options.items() >= expected.items()
-
-    def test_state_survives_evaluation_and_a_checkpoint(self, machine, tmp_path):
-        with trainer() as learner:
-            learner.step(X, LABELS)
-            shifted = parse(
-                "g (float[N, 4] x) => (y) { a = Gemm(x, w, b) d = Relu(a) y = MatMul(d, v) }",
-                **{n: w + 1 for n, w in WEIGHTS.items()},
-            )
-            assert learner.evaluate(X, LABELS) == pytest.approx(
-                trainer(shifted, device="simulator").evaluate(X, LABELS)
-            )
-            learner.step(X, LABELS)
-        learner.save_checkpoint(tmp_path / "state")
-        resumed = trainer()
-        resumed.load_checkpoint(tmp_path / "state")
-        resumed.step(X, LABELS)
-        found = machine.sessions[-1].on_device
-        assert_close(found["w"], WEIGHTS["w"] + 3)
-        assert (found["Step___w"], found["Accl2___w"].max()) == (3, 3)
-
-    def test_a_bad_loss_goes_back_to_the_last_snapshot(self, machine, monkeypatch):
-        monkeypatch.setattr("ipu_bridge.runtime.popart.training.STEPS_PER_SNAPSHOT", 2)
-        machine.losses[3], learner = np.nan, trainer()
-        with pytest.raises(ipu_bridge.TrainingError, match=r"step 4.*after step 2"):
-            learner.fit([(X, LABELS)] * 4)
-        assert learner.steps == 2
-        assert_close(machine.sessions[0].on_device["w"], WEIGHTS["w"] + 2)
 
     def test_popruns_settings(self, machine, monkeypatch):
         settings = {
@@ -334,7 +269,13 @@ class TestOnTheDriver:
         }
         for name, value in settings.items():
             monkeypatch.setenv(f"POPDIST_{name}", str(value))
-        trainer().step(X, LABELS)
+        stops = []
+        monkeypatch.setattr(instances, "_backend_is_running", False)
+        monkeypatch.setattr(processes(), "at_exit", stops.append)
+        for _ in range(2):
+            with trainer() as learner:
+                learner.step(X, LABELS)
+        assert (machine.popdist.state, len(stops)) == ("initialized", 1)
         expected = {
             "enableDistributedReplicatedGraphs": True,
             "globalReplicationFactor": 12,

@@ -21,7 +21,7 @@ from ipu_bridge.executable.popart_model import popart_model
 from ipu_bridge.executable.ports import as_held
 from ipu_bridge.interface.rows import joined_shape
 from ipu_bridge.runtime.devices import Device
-from ipu_bridge.runtime.popart import sdk
+from ipu_bridge.runtime.popart import instances, sdk
 
 
 class Engine:
@@ -68,8 +68,8 @@ class Engine:
             setattr(fields, name, value)
         with _serialized(popart_model(segment, variables)) as model:
             handle = device.handle(placement.target, placement.ipus, placement.replicas)
-            self.driver = sdk.driver().Session(
-                model, list(self._outputs), handle, fields, optimizer
+            self.driver = instances.open_session(
+                segment, model, list(self._outputs), handle, fields, optimizer
             )
 
     def run(self, inputs: Sequence[IArray]) -> list[Array]:

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.autodiff.optimizers import Optimizer
 from ipu_bridge.autodiff.recipe import Gradients
 from ipu_bridge.base.dtypes import F32, Array
 from ipu_bridge.base.tensors import IArray
@@ -38,6 +39,7 @@ class _TrainingGraph(SimulatedGraph):
 
     def __init__(self, weights: Mapping[str, ir.Value]) -> None:
         super().__init__(TrainingTranslation())
+        self._weights = weights
         for name, value in weights.items():
             self.read_variable(weight_variable(name), value)
 
@@ -51,6 +53,51 @@ class _TrainingGraph(SimulatedGraph):
     def replace_variable(self, name: str, value: ir.Value) -> None:
         self.updates[name] = self.translation.result(value)
 
+    def add_update(self, optimizer: Optimizer, sums: Mapping[str, ir.Value], share: float) -> None:
+        """Add the optimizer, and a result that is finite if all the gradients are.
+
+        `share` times one of the `sums` is the mean gradient, without the loss scale.
+        """
+        g = Builder(ir.Graph([], [], nodes=[]))
+        scalars = [self.new_input([]) for _ in optimizer.scalars(0)]
+        self._optimizer, self._scalars = optimizer, [feed for _, feed in scalars]
+        gradients = [value if share == 1 else g.mul(value, share) for value in sums.values()]
+        totals = [g.reduce("ReduceSum", g.reshape(value, [-1]), [0]) for value in gradients]
+        total, results = functools.reduce(g.add, totals), {}
+        for name, gradient in zip(sums, optimizer.clipped(g, gradients), strict=True):
+            own = [self._weights[name]]
+            for moment in range(1, 1 + optimizer.moments):
+                own.append(new_value(F32, dims(gradient)))
+                self.read_variable(weight_variable(name, moment), own[-1])
+            updated = optimizer.update(g, gradient, own, [value for value, _ in scalars])
+            results.update({weight_variable(name, i): value for i, value in enumerate(updated)})
+        self.add(g.graph)
+        self.give([total])
+        for variable, value in results.items():
+            self.replace_variable(variable, value)
+
+    def optimizer_feeds(self, steps: int) -> Feeds:
+        values = self._optimizer.scalars(steps)
+        return {feed: np.array(x, F32) for feed, x in zip(self._scalars, values, strict=True)}
+
+
+class Update:
+    """The optimizer as a graph of its own, for gradients that were summed elsewhere."""
+
+    def __init__(self, optimizer: Optimizer, weights: Mapping[str, ir.Value], share: float) -> None:
+        self._graph = graph = _TrainingGraph(weights)
+        sums = {name: graph.new_input(dims(value)) for name, value in weights.items()}
+        self._sums = [feed for _, feed in sums.values()]
+        graph.add_update(optimizer, {name: value for name, (value, _) in sums.items()}, share)
+        graph.load()
+
+    def __call__(self, sums: Sequence[Array], variables: Variables) -> tuple[Array, Variables]:
+        """A number that is finite if all the gradients are, and the new weights and moments."""
+        feeds = self._graph.optimizer_feeds(int(variables[STEPS]))
+        feeds.update(zip(self._sums, sums, strict=True))
+        (total,), new = self._graph.run(feeds, variables)
+        return total, new
+
 
 class TrainingStep:
     """One update of the variables. It gives the mean loss over all micro-batches and processes."""
@@ -62,66 +109,40 @@ class TrainingStep:
         variables: Variables,
         shared: SharedConstants | None,
     ) -> None:
-        graph, self._weights = segment.model.graph, segment.trained
+        graph, weights = segment.model.graph, segment.trained
         self._recipe, self._variables = gradients.recipe, variables
         self._shapes, self._count = list(map(dims, graph.inputs)), segment.micro_batches
-        self._main = main = _TrainingGraph(self._weights)
-        self._update: _TrainingGraph | None = None
+        self._replicas = segment.placement.replicas
+        self._main = main = _TrainingGraph(weights)
+        self._update: Update | None = None
         self._inputs = list(map(main.translation.input, graph.inputs))
         self._seed = main.translation.input(gradients.seed)
         main.share_constants(graph, shared)
         main.add([*graph, *gradients.backward.nodes])
         main.give(graph.outputs)
-        if self._count * processes().size == 1:
-            self._add_update(main, gradients.by_weight)
+        optimizer, summed_batches = self._recipe.optimizer, self._count * processes().size
+        share = 1 / (self._recipe.loss_scale * summed_batches)
+        if summed_batches == 1:
+            main.add_update(optimizer, gradients.by_weight, share)
         else:
-            self._add_separate_update(gradients.by_weight)
+            main.give(gradients.by_weight.values())
+            reached = {name: weights[name] for name in gradients.by_weight}
+            self._update = Update(optimizer, reached, share)
         for statistic, value in main.translation.updated.items():
             main.replace_variable(weight_variable(marks.TRAINABLE.get(statistic) or ""), value)
         main.load()
-
-    def _add_separate_update(self, gradients: Mapping[str, ir.Value]) -> None:
-        self._update = update = _TrainingGraph({name: self._weights[name] for name in gradients})
-        sums = {name: update.new_input(dims(value)) for name, value in gradients.items()}
-        self._sums = [feed for _, feed in sums.values()]
-        self._main.give(gradients.values())
-        self._add_update(update, {name: value for name, (value, _) in sums.items()})
-        update.load()
-
-    def _add_update(self, graph: _TrainingGraph, sums: Mapping[str, ir.Value]) -> None:
-        """Add the optimizer, and a result that is finite if all the gradients are."""
-        g, optimizer = Builder(ir.Graph([], [], nodes=[])), self._recipe.optimizer
-        scalars = [graph.new_input([]) for _ in optimizer.scalars(0)]
-        self._scalars = [feed for _, feed in scalars]
-        share = 1 / (self._recipe.loss_scale * self._count * processes().size)
-        gradients = [value if share == 1 else g.mul(value, share) for value in sums.values()]
-        totals = [g.reduce("ReduceSum", g.reshape(value, [-1]), [0]) for value in gradients]
-        total, results = functools.reduce(g.add, totals), {}
-        for name, gradient in zip(sums, optimizer.clipped(g, gradients), strict=True):
-            own = [self._weights[name]]
-            for moment in range(1, 1 + optimizer.moments):
-                own.append(new_value(F32, dims(gradient)))
-                graph.read_variable(weight_variable(name, moment), own[-1])
-            updated = optimizer.update(g, gradient, own, [value for value, _ in scalars])
-            results.update({weight_variable(name, i): value for i, value in enumerate(updated)})
-        graph.add(g.graph)
-        graph.give([total])
-        for variable, value in results.items():
-            graph.replace_variable(variable, value)
 
     def __call__(self, inputs: Sequence[IArray]) -> list[Array]:
         steps, batches = (
             int(self._variables[STEPS]),
             micro_batches(inputs, self._shapes, self._count),
         )
-        values = self._recipe.optimizer.scalars(steps)
-        scalars = {feed: np.array(x, F32) for feed, x in zip(self._scalars, values, strict=True)}
         if self._update is None:
+            scalars = self._main.optimizer_feeds(steps)
             (loss, total), new = self._micro_batch(batches[0], 0, scalars, {})
         else:
             loss, sums, statistics = self._summed(batches)
-            feeds = scalars | dict(zip(self._sums, sums, strict=True))
-            (total,), new = self._update.run(feeds, self._variables)
+            total, new = self._update(sums, self._variables)
             new |= statistics
         for what, number in (("loss", loss), ("gradient", total)):
             if not math.isfinite(number):
@@ -142,10 +163,16 @@ class TrainingStep:
         return self._main.run(feeds, ChainMap(statistics, variables) if statistics else variables)
 
     def _summed(self, batches: Sequence[Sequence[Array]]) -> tuple[Array, list[Array], Variables]:
-        """The mean loss, the sums of the gradients, and the running statistics."""
+        """The mean loss, the sums of the gradients, and the running statistics.
+
+        As on an IPU, micro-batches go to the replicas in turn, and a process keeps the statistics
+        of its first replica.
+        """
         sums, statistics = self._micro_batch(batches[0], 0, {}, {})
         for index in range(1, self._count):
-            more, statistics = self._micro_batch(batches[index], index, {}, statistics)
+            more, updated = self._micro_batch(batches[index], index, {}, statistics)
+            if index % self._replicas == 0:
+                statistics = updated
             sums = [np.asarray(a + b) for a, b in zip(sums, more, strict=True)]
         size, count = processes().size, len(sums)
         summed = processes().sum([*sums, *statistics.values()])
