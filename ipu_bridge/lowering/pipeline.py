@@ -21,6 +21,7 @@ from ipu_bridge.errors import CompileError, Error, InternalError
 from ipu_bridge.lowering.dump import Dump
 from ipu_bridge.lowering.invariants import check_invariants
 from ipu_bridge.lowering.passes import fusion
+from ipu_bridge.lowering.passes.accuracy import accurate_forms
 from ipu_bridge.lowering.passes.cleanup import merge_duplicates, remove_dead_nodes
 from ipu_bridge.lowering.passes.half import to_half
 from ipu_bridge.lowering.passes.legalize import legalize
@@ -84,6 +85,8 @@ def _passes(
         Pass("to_half", halve, enabled=options.precision == "fp16"),
         # The dtype that each operator meets is known only after those two conversions.
         Pass("legalize", legalize),
+        # Which kernels lose accuracy depends on the dtypes that legalize has settled.
+        Pass("accurate_forms", functools.partial(accurate_forms, training=training)),
         # This hides constants behind an Expand, so it follows the passes that fold them.
         Pass("shrink_repeated_constants", shrink_repeated_constants),
         Pass("split_large_weights", split, enabled=bool(largest_weight)),

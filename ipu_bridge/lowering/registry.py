@@ -42,7 +42,6 @@ class Context(Builder, abc.ABC):
     node: ir.Node
     opset: int  # of the node's domain
     training: Training | None = None
-    is_exported = False  # the source is a graph that was lowered before, and then exported
 
     def wants(self, output: int) -> bool:
         """Whether anything reads this result of the source node."""

@@ -18,7 +18,6 @@ from ipu_bridge.base.rule_arguments import argument_fault
 from ipu_bridge.dialect import marks, traversal
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.marks import Origin
-from ipu_bridge.dialect.operators import OPSET
 from ipu_bridge.dialect.values import constant, dtype, new_value, source_names
 from ipu_bridge.errors import CompileError, InternalError, Problem, Refusal
 from ipu_bridge.lowering import rules, schemas
@@ -52,7 +51,6 @@ class Sweep(Context):
 
     def __init__(self, source: ir.Model, graph: ir.Graph, strict: bool = False) -> None:
         super().__init__(graph)
-        self.is_exported = (source.producer_name, source.opset_imports.get("")) == (PRODUCER, OPSET)
         self._strict = strict
         self._source = source
         self._scope = _Scope(source.opset_imports)

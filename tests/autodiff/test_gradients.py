@@ -7,6 +7,7 @@ from onnx import numpy_helper
 
 import ipu_bridge
 from ipu_bridge.autodiff.registry import RULES
+from ipu_bridge.lowering import pipeline
 from tests.support import Const, normal, one_node, onnx_runtime
 
 X, IMAGE = normal(3, 4), normal(2, 4, 5, 6)
@@ -87,6 +88,7 @@ CASES = [
     recurrent("GRU", 3, 1),
     recurrent("GRU", 3, 1, linear_before_reset=1),
 ]
+REWRITTEN = {"Acosh", "Asinh", "Atanh", "CumSum", "Sinh", "Softplus"}
 
 
 def with_loss(case):
@@ -135,11 +137,29 @@ def test_against_finite_differences(case):
             )
 
 
+@pytest.mark.parametrize("case", [c for c in CASES if c[0] in REWRITTEN], ids=lambda case: case[0])
+def test_operators_that_the_lowering_rewrites(case, monkeypatch):
+    monkeypatch.setattr(pipeline, "accurate_forms", lambda graph, training: None)
+    test_against_finite_differences(case)
+
+
+@pytest.mark.parametrize("op_type", ["Softplus", "Asinh", "Atanh", "Sinh"])
+def test_a_rewritten_function_has_its_slope_at_zero(op_type):
+    test_against_finite_differences([op_type, np.zeros(4)])
+
+
+def test_the_gradient_of_top_k_goes_to_the_first_of_equal_elements():
+    trainer, _, _ = with_loss(["TopK", np.zeros(5), Const([2]), {"outputs": 2}])
+    trainer.step(())
+    assert np.flatnonzero(trainer.weights["x0"]).tolist() == [0, 1]
+
+
 def test_every_rule_has_a_case():
     covered = {
         node.op_type
         for case in CASES
         for node in with_loss(case)[0]._current().segments[0].model.graph
     }
+    covered |= REWRITTEN | {"TopK"}  # in training, TopK becomes a Sort and a Gather
     # These are checked against Paddle, and by the tests of half precision and Dropout.
     assert RULES.keys() - covered <= {"BatchNormalization", "Dropout", "Cast", "Identity"}

@@ -11,7 +11,13 @@ from onnx import defs
 from ipu_bridge.frontends.paddle import registry as paddle
 from ipu_bridge.lowering import rules, schemas
 from ipu_bridge.lowering.registry import RULES
-from tests.conformance.cases import INEXACT, in_scope, listed_refusals
+from tests.conformance.cases import (
+    ERROR_MARGIN,
+    INEXACT_REFERENCE,
+    in_scope,
+    listed_inexact,
+    listed_refusals,
+)
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 COMMAND = "python -m tests.conformance.operators_page"
@@ -24,9 +30,9 @@ _TEMPLATE = """\
 ## ONNX
 
 Of ONNX {version}'s {total:,} node tests in scope, **{passed:,} pass ({share:.1%})** on the
-simulator, at their own tolerances and with exact shapes and dtypes. {refused} are refused, and
-{inexact} expect values that are themselves inexact; both are listed below. In scope are the cases
-on bool, integer, fp16, fp32 and fp64 tensors, without random-number, training or `ai.onnx.ml`
+simulator, at their own tolerances and with exact shapes and dtypes. {refused} are refused, {inexact} are
+inexact, and {noisy} expect values that are themselves inexact; all are listed below. In scope are the
+cases on bool, integer, fp16, fp32 and fp64 tensors, without random-number, training or `ai.onnx.ml`
 operators and without data-dependent shapes.
 
 An operator is lowered by a rule, or else by the function body that ONNX gives it. Its count of
@@ -51,6 +57,14 @@ constant. `ai.onnx.ml` and the training operators have no rules either.
 | Tests | Why |
 |---|---|
 {refusals}
+
+### Node tests that are inexact
+
+These miss their tolerance because they run on PopART's own kernels, which serve real models better
+than a longer formula would. The error is the largest absolute difference from the expected values,
+on the simulator. A test holds each case within {margin} times its error.
+
+{errors}
 
 ### The `onnx.backend` interface
 
@@ -109,6 +123,17 @@ def _rows(reasons):
     return "\n".join(f"| {', '.join(names)} | {reason} |" for reason, names in grouped.items())
 
 
+def _error_tables(inexact):
+    """A table for each reason, with a row for the cases that share an error."""
+    grouped = {}
+    for name, (reason, error) in inexact.items():
+        grouped.setdefault(reason, {})[name] = f"{error:.1e}"
+    return "\n\n".join(
+        f"{reason}:\n\n| Tests | Error |\n|---|---|\n{_rows(errors)}"
+        for reason, errors in grouped.items()
+    )
+
+
 def _paragraph(names):
     return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 100)
 
@@ -117,9 +142,10 @@ def render():
     importlib.import_module("ipu_bridge.frontends.paddle.rules")
     refusals, ways = listed_refusals(), _ways()
     noise = "the expected values are outside their tolerance of the float64 result; ours are inside"
-    failing = refusals | dict.fromkeys(INEXACT, noise)
+    failing = refusals | dict.fromkeys(INEXACT_REFERENCE, noise)
+    inexact = listed_inexact()
     tested = Counter(map(subject, in_scope()))
-    passed = tested - Counter(map(subject, failing))
+    passed = tested - Counter(map(subject, [*failing, *inexact]))
 
     def row(domain, name):
         is_tested = tested[name] and defs.has(name, domain)
@@ -133,7 +159,10 @@ def render():
         passed=passed.total(),
         share=passed.total() / tested.total(),
         refused=len(refusals),
-        inexact=len(INEXACT),
+        inexact=len(inexact),
+        noisy=len(INEXACT_REFERENCE),
+        margin=ERROR_MARGIN,
+        errors=_error_tables(inexact),
         supported="\n".join(row(*key) for key in sorted(ways) if ways[key]),
         unsupported=_rows({n: rules.no_rule(n).cause for (_, n), way in ways.items() if not way}),
         refusals=_rows(failing),

@@ -9,7 +9,14 @@ import pytest
 
 from ipu_bridge import onnx_backend
 from tests.conformance import operators_page
-from tests.conformance.cases import INEXACT, in_scope, listed_refusals, outcome
+from tests.conformance.cases import (
+    ERROR_MARGIN,
+    INEXACT_REFERENCE,
+    in_scope,
+    listed_inexact,
+    listed_refusals,
+    outcome,
+)
 
 # By operator, the inputs that decide a shape or the course of a loop, as the cases name them.
 STATIC = {
@@ -40,7 +47,8 @@ STATIC = {
 
 
 def test_each_case_passes_or_is_refused_as_listed():
-    cases = {name: case for name, case in in_scope().items() if name not in INEXACT}
+    inexact = INEXACT_REFERENCE.keys() | listed_inexact().keys()
+    cases = {name: case for name, case in in_scope().items() if name not in inexact}
     outcomes = {name: outcome(case) for name, case in cases.items()}
     assert {name: o.wrong for name, o in outcomes.items() if o.wrong} == {}
     refused = {name: o.refusal for name, o in outcomes.items() if o.refusal}
@@ -54,8 +62,16 @@ def test_each_case_passes_or_is_refused_as_listed():
         assert found.constants <= set(allowed.split()), name
 
 
-def test_inexact_cases_meet_their_tolerance_against_the_float64_result():
-    for name, exact in INEXACT.items():
+def test_inexact_cases_miss_their_tolerance_and_keep_their_bound():
+    for name, (_, error) in listed_inexact().items():
+        case = in_scope()[name]
+        assert outcome(case).wrong, f"{name} passes now"
+        found = outcome(dataclasses.replace(case, rtol=0, atol=ERROR_MARGIN * error))
+        assert (found.wrong, found.refusal) == ("", ""), name
+
+
+def test_cases_with_an_inexact_reference_meet_their_tolerance_against_the_float64_result():
+    for name, exact in INEXACT_REFERENCE.items():
         case = in_scope()[name]
         ((inputs, (stored,)),) = case.data_sets
         assert not np.allclose(exact(*inputs), stored, case.rtol, case.atol), f"{name} is exact now"

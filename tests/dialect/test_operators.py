@@ -50,6 +50,7 @@ EXAMPLES = {
     **{name: [X, {"axis": 1, "keepdims": 1}] for name in ("ArgMax", "ArgMin")},
     **{name: [X, {"axis": 1}] for name in ("Softmax", "LogSoftmax")},
     "TopK": [X, [2], {"axis": 1}],
+    "Sort": [X, {"axis": 1, "descending": 1, "stable": 1}],
     "CumSum": [X, 1, {}],
     "MatMul": [(2, 3, 4), (4, 5), {}],
     "Gemm": [X, (5, 4), (5,), {"transB": 1}],

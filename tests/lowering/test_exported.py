@@ -42,11 +42,13 @@ def test_random_graphs(seed, precision, tmp_path):
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_every_graphcore_operator(precision, tmp_path):
     model = parse(
-        """g (float[2,4] x, int32[2,4] i, int32[2,4] j) => (a, b, c, d, e, f, g, h) {
+        """g (float[2,4] x, int32[2,4] i, int32[2,4] j) => (a, b, c, d, e, f, g, h, k, l, m) {
             a = Gelu(x)  b = Gelu<approximate="tanh">(x)  s = Sigmoid(x)  c = Mul(x, s)
             d = Round(x)  e = LayerNormalization(x, scale)  f = Slice(x, last, first, last, step)
             n = BitwiseNot(i)  o = BitwiseOr(n, j)  p = BitwiseXor(o, i)  g = BitwiseAnd(p, j)
-            h = ScatterElements<axis=1, reduction="max">(x, j, d) }""",
+            h = ScatterElements<axis=1, reduction="max">(x, j, d)
+            k = Sinh(x)  l = Softplus(x)  top, m = TopK(x, two) }""",
+        two=[2],
         scale=normal(4),
         last=[-1],
         first=[-9],

@@ -15,10 +15,12 @@ def run(op_type, x, **attrs):
     return ipu_bridge.compile(model).run(feeds)["y0"]
 
 
-def test_log_softmax_of_a_nearly_certain_class():
-    margins = np.linspace(0, 60, 200, dtype=np.float32)
-    y = run("LogSoftmax", np.stack([0 * margins, -margins, -margins]), axis=0)
-    np.testing.assert_allclose(y[0], -np.log1p(2 * np.exp(-np.float64(margins))), rtol=3e-4)
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax"])
+def test_a_softmax_is_one_kernel(op_type, dtype):
+    model, feeds = one_node(op_type, normal(4, 50, dtype=dtype))
+    compiled = assert_matches(model, feeds, tolerance=np.finfo(dtype).resolution * 2)
+    assert lowered_ops(compiled) == [op_type]
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,7 @@ _SLOPES: dict[str, Any] = {
     "Elu": lambda g, x, y, alpha=1.0: g.where(g.op("Greater", x, 0), 1, g.add(y, alpha)),
     "Erf": lambda g, x, y: g.mul(g.op("Exp", g.op("Neg", _square(g, x))), 2 / math.sqrt(math.pi)),
     "Exp": lambda g, x, y: y,
+    "Expm1": lambda g, x, y: g.op("Exp", x),
     "Gelu": _gelu_tanh,
     "GeluErf": _gelu_erf,
     "HardSigmoid": lambda g, x, y, alpha=0.2, beta=0.5: g.mul(
@@ -66,6 +67,7 @@ _SLOPES: dict[str, Any] = {
     ),
     "LeakyRelu": lambda g, x, y, alpha=0.01: g.add(g.mul(_above(g, 0, x), alpha - 1), 1),
     "Log": lambda g, x, y: g.op("Reciprocal", x),
+    "Log1p": lambda g, x, y: g.div(1, g.add(x, 1)),
     "Reciprocal": lambda g, x, y: g.op("Neg", _square(g, y)),
     "Relu": lambda g, x, y: _above(g, y, 0),
     "Selu": lambda g, x, y, alpha=1.6732632, gamma=1.0507010: g.where(

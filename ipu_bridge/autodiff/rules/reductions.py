@@ -62,8 +62,8 @@ def running_sum(g: Builder, n: Forward, *, exclusive: int = 0, reverse: int = 0)
     return g.op("CumSum", n.dy, n.inputs[1], exclusive=exclusive, reverse=1 - reverse)
 
 
-@gradient("TopK")
-def top_k(g: Builder, n: Forward, *, axis: int, largest: int = 1) -> Gradients:
+@gradient("TopK", "Sort")
+def top_k(g: Builder, n: Forward, *, axis: int, **order: int) -> Gradients:
     return scatter_sum(g, n.dy, g.cast(n.outputs[1], I32), dims(n.x), axis)
 
 

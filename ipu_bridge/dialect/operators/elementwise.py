@@ -64,6 +64,25 @@ def _round(out: StandardGraph, _: Dims, x: str) -> str:
     return out.op("Round", x)
 
 
+def _log1p(out: StandardGraph, _: Dims, x: str) -> str:
+    """Near zero, the logarithm is corrected for what the sum 1 + x rounded away."""
+    one = out.constant(1, F32)
+    total = out.op("Add", x, one)
+    plain = out.op("Log", total)
+    excess = out.op("Div", out.op("Sub", out.op("Sub", total, one), x), total)
+    near_zero = out.op("Less", out.op("Abs", x), one)
+    return out.op("Where", near_zero, out.op("Sub", plain, excess), plain)
+
+
+def _expm1(out: StandardGraph, _: Dims, x: str) -> str:
+    """Written as tanh(x / 2) (exp(x) + 1) near zero, where exp(x) - 1 cancels."""
+    one, power = out.constant(1, F32), out.op("Exp", x)
+    tangent = out.op("Tanh", out.op("Mul", x, out.constant(0.5, F32)))
+    precise = out.op("Mul", tangent, out.op("Add", power, one))
+    near_zero = out.op("Less", out.op("Abs", x), one)
+    return out.op("Where", near_zero, precise, out.op("Sub", power, one))
+
+
 def _need_integer_divisor(b: Array) -> None:
     if b.dtype.kind != "f" and not b.all():
         raise Refusal("it divides an integer by zero")
@@ -239,6 +258,8 @@ OPERATORS = {
     "Sin": _function(_BOUNDED, _PLAIN, np.sin),
     "Exp": _function(_MAY_OVERFLOW, _PLAIN, np.exp),
     "Log": _function(_NO_OVERFLOW, _NEAR_ZERO, np.log),
+    "Expm1": _function(_MAY_OVERFLOW, _PLAIN, np.expm1, domain=GRAPHCORE, standard=_expm1),
+    "Log1p": _function(_NO_OVERFLOW, _PLAIN, np.log1p, domain=GRAPHCORE, standard=_log1p),
     "Reciprocal": _function(_MAY_OVERFLOW, _MAGNITUDE | _NEAR_ZERO, np.reciprocal),
     "Sqrt": _function(_NO_OVERFLOW, _MAGNITUDE | _NEAR_ZERO, np.sqrt),
     "Elu": _function(_MAY_OVERFLOW, _PLAIN, None, attributes=_ALPHA),

@@ -182,9 +182,9 @@ OPERATORS = {
         attributes={},
         shapes=_global_pool_shape,
         kernel=KernelKind.REDUCTION,
-        results=Results.MAY_OVERFLOW,
+        results=Results.NO_OVERFLOW,
         numerics=Numerics.SUMS | Numerics.KEEPS_MAGNITUDE,
-        carries_infinity=False,
+        carries_infinity=True,
     ),
     "GlobalMaxPool": _pool(
         attributes={},

@@ -59,6 +59,17 @@ def _top_k_shape(x: ir.Value, k: ir.Value, *, axis: int, largest: int = 1) -> li
     return [with_axis(dims(x), axis, count)] * 2
 
 
+def _sort_shape(x: ir.Value, *, axis: int, descending: int, stable: int) -> list[Dims]:
+    need_axes(x, axis)
+    return [dims(x)] * 2
+
+
+def _sort(
+    out: StandardGraph, shape: Dims, x: str, *, axis: int, descending: int, stable: int
+) -> list[str]:
+    return out.multi("TopK", 2, x, out.ints([shape[axis]]), axis=axis, largest=descending)
+
+
 def _cumulative_sum_shape(x: ir.Value, axis: ir.Value, **_: int) -> Dims:
     need_axes(x, *static_numbers(axis))
     return dims(x)
@@ -160,6 +171,7 @@ OPERATORS = {
     "ArgMin": _POSITION,
     "Softmax": _softmax(Results.BOUNDED),
     "LogSoftmax": _softmax(Results.MAY_OVERFLOW),
+    # On the device, equal elements come in any order.
     "TopK": _reduction(
         domain="",
         dtypes=NUMBERS,
@@ -168,6 +180,24 @@ OPERATORS = {
         shapes=_top_k_shape,
         result_dtypes=(None, I64),
         standard=SAME_IN_ONNX,
+        numpy=None,
+        kernel=KernelKind.SORT,
+        axes=axis_rules.along_axis,
+        gradient=Gradient.RULE,
+        results=Results.EXACT,
+        numerics=Numerics.ORDERS,
+        carries_infinity=True,
+        in_place=False,
+    ),
+    # Equal elements keep their order, as ONNX's TopK promises.
+    "Sort": _reduction(
+        domain=GRAPHCORE,
+        dtypes=NUMBERS,
+        roles="d",
+        attributes={"axis": int, "descending": FLAG, "stable": (1,)},
+        shapes=_sort_shape,
+        result_dtypes=(None, I64),
+        standard=_sort,
         numpy=None,
         kernel=KernelKind.SORT,
         axes=axis_rules.along_axis,

@@ -110,7 +110,7 @@ def _clamped_bound(g: Builder, value: ir.Value, op_type: str) -> ir.Value:
 
 
 def _cast_positions(g: Builder, node: ir.Node) -> list[ir.Value] | None:
-    """Cast the int64 indices from ArgMax, ArgMin and TopK to int32."""
+    """Cast the int64 indices from ArgMax, ArgMin, TopK and Sort to int32."""
     if node.op_type not in POSITION_OUTPUTS:
         return None
     results = g.multi(node.op_type, *node.inputs, **attributes(node))

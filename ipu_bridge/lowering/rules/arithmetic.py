@@ -106,17 +106,13 @@ def _bound(g: Context, x: ir.Value, given: ir.Value | float | None) -> ir.Value 
 
 @rule("Log1p")
 def log1p(g: Context, x: ir.Value) -> ir.Value:
-    """Compute log(1 + x) accurately near zero, where 1 + x would round x away."""
     if dtype(x) == F64 and _is_input(x):
         raise Refusal(
             "its float64 input reaches the device as float32, where a value just above -1 "
             "becomes -1 and gives infinity",
             "Cast its operand to float32 in the model if that is close enough.",
         )
-    near_zero = g.op("Less", g.op("Abs", x), 0.5)
-    small = g.where(near_zero, x, 0)
-    precise = g.mul(g.op("Atanh", g.div(small, g.add(small, 2))), 2)
-    return g.where(near_zero, precise, g.op("Log", g.add(x, 1)))
+    return g.op("Log1p", x)
 
 
 def _is_input(x: ir.Value) -> bool:
@@ -128,8 +124,4 @@ def _is_input(x: ir.Value) -> bool:
 
 @rule("Expm1")
 def expm1(g: Context, x: ir.Value) -> ir.Value:
-    """Compute exp(x) - 1 accurately near zero, where the subtraction would cancel."""
-    near_zero = g.op("Less", g.op("Abs", x), 0.5)
-    tangent = g.op("Tanh", g.mul(g.where(near_zero, x, 0), 0.5))
-    precise = g.div(g.mul(tangent, 2), g.sub(1, tangent))
-    return g.where(near_zero, precise, g.sub(g.op("Exp", x), 1))
+    return g.op("Expm1", x)

@@ -18,7 +18,6 @@ from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.values import constant, dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
-from ipu_bridge.lowering.rules.softmax import probabilities
 
 
 @rule("Attention")
@@ -59,9 +58,6 @@ def attention(
     # Scaling the query first keeps the scores inside half precision's range.
     factor = 1 / math.sqrt(width) if scale is None else scale
     columns = g.transpose(key, [0, 1, 3, 2])
-    if dtype(query) == F16 and factor > 0:  # rounded at the steps of ONNX's definition
-        factor = math.sqrt(factor)
-        columns = g.mul(columns, factor)
     scaled = g.mul(query, factor)
     rows = (batch, groups, heads // groups * queries)
     product = g.op("MatMul", g.reshape(scaled, [*rows, width]), columns)
@@ -132,7 +128,7 @@ def _bias(
 
 def _softmax(g: Builder, scores: ir.Value, precision: int | None) -> ir.Value:
     if precision not in (ir.DataType.FLOAT, ir.DataType.DOUBLE) or dtype(scores) != F16:
-        return probabilities(g, scores)
+        return g.op("Softmax", scores, axis=3)
     with g.full_precision():
         return g.cast(g.op("Softmax", g.cast(scores, F32), axis=3), F16)
 

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import I32
 from ipu_bridge.dialect.builder import wrap_axis
 from ipu_bridge.dialect.operators import GRAPHCORE
 from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
+from ipu_bridge.lowering.rules.reductions import stable_sort
 
 
-@rule("Gelu", "GeluErf", "Swish", "NearbyInt", "BitwiseNot", domain=GRAPHCORE)
+@rule("Gelu", "GeluErf", "Swish", "Log1p", "Expm1", "NearbyInt", "BitwiseNot", domain=GRAPHCORE)
 def unary(g: Context, x: ir.Value) -> ir.Value:
     return g.op(g.node.op_type, x)
 
@@ -41,6 +43,15 @@ def subsample(g: Context, x: ir.Value, *, strides: Sequence[int]) -> ir.Value:
     if len(strides) != rank(x) or any(stride < 1 for stride in strides):
         raise Refusal(f"its strides {list(strides)} are not a positive step per axis of {dims(x)}")
     return g.slice(x, {axis: slice(None, None, stride) for axis, stride in enumerate(strides)})
+
+
+@rule("Sort", domain=GRAPHCORE)
+def sort(
+    g: Context, x: ir.Value, *, axis: int = -1, descending: int = 0, stable: int = 0
+) -> tuple[ir.Value, ir.Value]:
+    """Without `stable` any order of equal elements will do, so the sort is always stable."""
+    values, positions = stable_sort(g, x, wrap_axis(axis, rank(x)), descending)
+    return values, g.cast(positions, I32)
 
 
 @rule("GroupNormalization", domain=GRAPHCORE)

@@ -11,7 +11,7 @@ from ipu_bridge.base.dtypes import F16, F32, I32
 from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
-from ipu_bridge.lowering.rules.softmax import log_probabilities
+from ipu_bridge.lowering.rules.softmax import softmax_along
 
 
 @rule("NegativeLogLikelihoodLoss")
@@ -59,7 +59,7 @@ def softmax_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
 ) -> tuple[ir.Value, ir.Value]:
-    scores = log_probabilities(g, logits, 1)
+    scores = softmax_along(g, "LogSoftmax", logits, 1)
     loss = negative_log_likelihood(
         g, scores, labels, weights, reduction=reduction, ignore_index=ignore_index
     )

@@ -14,6 +14,7 @@ from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.idioms.integers import running
 from ipu_bridge.lowering.registry import Context, rule
+from ipu_bridge.lowering.rules.indexing import take_along
 
 
 @rule("ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceMean")
@@ -108,9 +109,28 @@ def position(
 def top_k(
     g: Context, x: ir.Value, k: ir.Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[ir.Value, ...]:
-    """Without `sorted` any order will do, so the results are always sorted."""
-    axis = wrap_axis(axis, rank(x))
-    return tuple(g.multi("TopK", x, [g.number(k, "k")], axis=axis, largest=largest))
+    """Without `sorted` any order will do, so the results are always sorted.
+
+    PopART's TopK gives equal elements in any order, so it serves only where that cannot show.
+    """
+    axis, count = wrap_axis(axis, rank(x)), g.number(k, "k")
+    if not 0 <= count <= dims(x)[axis]:
+        raise Refusal(f"k = {count} does not fit axis {axis} of {dims(x)}")
+    if not g.wants(1) and not g.training:
+        return tuple(g.multi("TopK", x, [count], axis=axis, largest=largest))
+    return stable_sort(g, x, axis, largest, count)
+
+
+def stable_sort(
+    g: Context, x: ir.Value, axis: int, descending: int, count: int | None = None
+) -> tuple[ir.Value, ir.Value]:
+    """The first `count` elements in order, and their positions. Of equals, the earlier leads."""
+    results = g.multi("Sort", x, axis=axis, descending=descending, stable=1)
+    values, positions = (g.slice(y, {axis: slice(count)}) for y in results)
+    if g.training and 0 not in dims(positions):
+        # PopART drops the whole gradient of a sort whose positions also lead to the loss.
+        values = take_along(g, x, positions, axis, dims(positions))
+    return values, positions
 
 
 @rule("CumSum", "CumProd")

@@ -2,6 +2,7 @@
 
 ONNX Runtime computes half precision in float32 and does not round between operators. So here
 every half tensor is held as float32, and each result is saturated and rounded explicitly.
+The kernels that round more than once are in `kernels`.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ from ipu_bridge.dialect.values import (
     stored,
 )
 from ipu_bridge.errors import DeviceError, StoppedOnData
+from ipu_bridge.runtime.simulator import kernels
 
 _NEVER_OVERFLOW = operators_with(Results.BOUNDED) | operators_with(Results.NO_OVERFLOW)
 _CARRY_INFINITY = operators_where(lambda operator: operator.carries_infinity)
@@ -83,11 +85,12 @@ class Translation:
         attrs = attributes(node)
         if node.op_type == "Cast":
             attrs["to"] = onnx_code(_held_as(dtype(node.outputs[0])))
-        results = self._arithmetic(node, inputs, attrs)
+        steps = kernels.in_steps(self.out, node, inputs, self._may_give_infinity(node))
+        results = steps or self._arithmetic(node, inputs, attrs)
         for value, name in zip(node.outputs, results, strict=False):
             if dtype(value).kind == "f" and self._may_give_infinity(node):
                 self._maybe_infinite.add(value)
-            rounds = dtype(value) == F16 and not operator.exact
+            rounds = dtype(value) == F16 and not operator.exact and not steps
             self._names[value] = self._rounded(name, node, value) if rounds else name
 
     def _arithmetic(self, node: ir.Node, inputs: list[str], attrs: dict[str, Any]) -> list[str]:
@@ -99,6 +102,10 @@ class Translation:
             return out.cast(write_standard(out, node.op_type, wide, attrs, shapes)[0], I32)
 
         is_int32 = dtype(node.outputs[0]) == I32
+        if is_int32 and node.op_type == "Mod" and not attrs.get("fmod"):
+            # PopART adds the divisor to the truncated remainder, and that sum can wrap around.
+            attrs = {"fmod": 1}
+            return [in_int64(out.op("Add", in_int64(*inputs), inputs[1]), inputs[1])]
         if is_int32 and node.op_type in ("Div", "Mod"):
             # The lowest int32 divided by -1 would trap the host's processor.
             return [in_int64(*inputs)]
@@ -125,7 +132,7 @@ class Translation:
         if node.op_type not in _CARRY_INFINITY:
             return False
         last = constant(node.inputs[-1])
-        if node.op_type in ("Log", "Reciprocal", "Atanh"):
+        if node.op_type in ("Log", "Log1p", "Reciprocal", "Asinh", "Atanh"):
             return True
         if node.op_type == "Div" and (last is None or not last.all()):
             return True
@@ -154,7 +161,7 @@ class Translation:
         """Some operators can overflow even float32 on finite operands; that saturates too."""
         out, x = self.out, self._name(operands(node)[0])
         infinite = out.op("IsInf", name)
-        if node.op_type in ("Exp", "Sinh", "Cosh"):
+        if node.op_type in ("Exp", "Expm1"):
             return out.op("And", infinite, out.op("IsInf", x))
         if node.op_type == "Pow":
             pole = out.op("Or", out.op("IsInf", x), out.op("Equal", x, out.constant(0, F32)))
