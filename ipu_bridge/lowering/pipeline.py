@@ -86,7 +86,7 @@ def _passes(
         # The dtype that each operator meets is known only after those two conversions.
         Pass("legalize", legalize),
         # Which kernels lose accuracy depends on the dtypes that legalize has settled.
-        Pass("accurate_forms", functools.partial(accurate_forms, training=training)),
+        Pass("accurate_forms", functools.partial(accurate_forms, training=training is not None)),
         # This hides constants behind an Expand, so it follows the passes that fold them.
         Pass("shrink_repeated_constants", shrink_repeated_constants),
         Pass("split_large_weights", split, enabled=bool(largest_weight)),

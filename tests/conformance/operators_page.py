@@ -30,10 +30,10 @@ _TEMPLATE = """\
 ## ONNX
 
 Of ONNX {version}'s {total:,} node tests in scope, **{passed:,} pass ({share:.1%})** on the
-simulator, at their own tolerances and with exact shapes and dtypes. {refused} are refused, {inexact} are
-inexact, and {noisy} expect values that are themselves inexact; all are listed below. In scope are the
-cases on bool, integer, fp16, fp32 and fp64 tensors, without random-number, training or `ai.onnx.ml`
-operators and without data-dependent shapes.
+simulator, at their own tolerances and with exact shapes and dtypes. {refused} are refused,
+{inexact} are inexact, and {noisy} expect values that are themselves inexact; all are listed below.
+In scope are the cases on bool, integer, fp16, fp32 and fp64 tensors, without random-number,
+training or `ai.onnx.ml` operators and without data-dependent shapes.
 
 An operator is lowered by a rule, or else by the function body that ONNX gives it. Its count of
 tests includes the variants in which ONNX has expanded that body. A form of an operator that has no

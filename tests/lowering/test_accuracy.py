@@ -5,7 +5,7 @@ import pytest
 
 import ipu_bridge
 from ipu_bridge.lowering import pipeline
-from tests.support import Const, check_op, lowered_ops, normal, one_node
+from tests.support import Const, assert_close, check_op, lowered_ops, normal, one_node, parse
 
 POSITIVE = np.geomspace(1e-4, 6e4, 200)
 BOTH_SIGNS = np.concatenate([-POSITIVE, [0], POSITIVE])
@@ -124,3 +124,15 @@ def test_top_k_gives_the_first_of_equal_elements(axis, largest, dtype):
     expected = np.argsort(-x if largest else x, axis, kind="stable").take(range(5), axis)
     np.testing.assert_array_equal(positions, expected)
     np.testing.assert_array_equal(values, np.take_along_axis(x, expected, axis))
+
+
+def test_rewritten_functions_train_in_half_precision():
+    text = "g (float[4,8] x) => (y) { a = MatMul(x, w)  b = Softplus(a)  y = Asinh(b) }"
+    source, moves = parse(text, w=normal(8, 8)), []
+    for precision in ("fp16", "fp32"):
+        trainer = ipu_bridge.Trainer(
+            source, loss="mse", optimizer=ipu_bridge.SGD(1), precision=precision
+        )
+        trainer.step(normal(4, 8), normal(4, 8, seed=1))
+        moves.append(trainer.weights["w"] - normal(8, 8))
+    assert_close(*moves, tolerance=5e-3)

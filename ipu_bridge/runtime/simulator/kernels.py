@@ -40,7 +40,7 @@ class _Steps:
         return self.out.op(op_type, *names, **attrs)
 
     def rounded(self, op_type: str, *inputs: str | float, **attrs: Any) -> str:
-        """A step that cannot overflow."""
+        """A step that cannot overflow, or whose overflow the next step saturates."""
         return self._round(self.exact(op_type, *inputs, **attrs))
 
     def saturated(self, op_type: str, *inputs: str | float, **attrs: Any) -> str:
@@ -76,8 +76,9 @@ def _log_softmax(s: _Steps, x: str, *, axis: int) -> str:
 
 
 def _gemm(s: _Steps, a: str, b: str, bias: str = "", **attrs: int) -> str:
-    product = s.saturated("Gemm", a, b, **attrs)
-    return s.saturated("Add", product, bias) if bias else product
+    if not bias:
+        return s.saturated("Gemm", a, b, **attrs)
+    return s.saturated("Add", s.rounded("Gemm", a, b, **attrs), bias)
 
 
 def _group_norm(
@@ -92,7 +93,7 @@ def _group_norm(
     deviation = s.exact("Sqrt", s.exact("Add", variance, out.constant(epsilon, F32)))
     normal = s.rounded("Mul", centred, s.saturated("Reciprocal", deviation))
     per_channel = [-1] + [1] * (len(s.shape) - 2)
-    scaled = s.saturated("Mul", out.reshape(normal, s.shape), out.reshape(scale, per_channel))
+    scaled = s.rounded("Mul", out.reshape(normal, s.shape), out.reshape(scale, per_channel))
     return s.saturated("Add", scaled, out.reshape(bias, per_channel))
 
 

@@ -23,6 +23,7 @@ from ipu_bridge.dialect.operators import (
     operators_where,
     operators_with,
 )
+from ipu_bridge.dialect.operators.record import FLOATS
 from ipu_bridge.dialect.standard import StandardGraph
 from ipu_bridge.dialect.values import (
     attributes,
@@ -101,6 +102,9 @@ class Translation:
             wide = [out.cast(name, I64) for name in names]
             return out.cast(write_standard(out, node.op_type, wide, attrs, shapes)[0], I32)
 
+        if node.op_type == "Cast" and {dtype(operands(node)[0]), dtype(node.outputs[0])} <= FLOATS:
+            # Both are held as float32, and ONNX Runtime can break a graph as it drops such a Cast.
+            return inputs
         is_int32 = dtype(node.outputs[0]) == I32
         if is_int32 and node.op_type == "Mod" and not attrs.get("fmod"):
             # PopART adds the divisor to the truncated remainder, and that sum can wrap around.
