@@ -160,6 +160,6 @@ def test_every_rule_has_a_case():
         for case in CASES
         for node in with_loss(case)[0]._current().segments[0].model.graph
     }
-    covered |= REWRITTEN | {"TopK"}  # in training, TopK becomes a Sort and a Gather
+    covered |= REWRITTEN | {"TopK"}  # in training, TopK becomes a Sort, whose rule it shares
     # These are checked against Paddle, and by the tests of half precision and Dropout.
     assert RULES.keys() - covered <= {"BatchNormalization", "Dropout", "Cast", "Identity"}

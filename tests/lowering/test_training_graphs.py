@@ -185,7 +185,7 @@ def test_an_exported_graph_with_a_detach_compiles_again(tmp_path):
 @pytest.mark.parametrize(
     ("shape", "nodes", "op_type"),
     [
-        (ROWS, "a = MatMul(x, w) y, i = TopK(a, two)", "TopK"),
+        (ROWS, "a = MatMul(x, w) n = Constant<value_ints=[8]>() y, i = TopK(a, n)", "Sort"),
         (ROWS, "a = MatMul(x, w) b, c = Split<axis=1, num_outputs=2>(a) y = Mul(b, c)", "Split"),
         (STEPS, f"s, h, c = {LSTM} y = Sum(s, h, c)", "LSTM"),
     ],

@@ -57,5 +57,5 @@ def test_many(seed):
 
 def test_the_sample_is_varied_and_mostly_compared():
     op_types, counts = zip(*map(sample, range(QUICK)), strict=True)
-    assert set().union(*op_types) >= {"TopK", "Split", "LSTM", "GRU", "RNN", "MatMul", "Detach"}
+    assert set().union(*op_types) >= {"Sort", "Split", "LSTM", "GRU", "RNN", "MatMul", "Detach"}
     assert sum(counts) > 3 * QUICK

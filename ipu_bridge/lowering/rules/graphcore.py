@@ -12,7 +12,6 @@ from ipu_bridge.dialect.operators import GRAPHCORE
 from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
-from ipu_bridge.lowering.rules.reductions import stable_sort
 
 
 @rule("Gelu", "GeluErf", "Swish", "Log1p", "Expm1", "NearbyInt", "BitwiseNot", domain=GRAPHCORE)
@@ -50,7 +49,8 @@ def sort(
     g: Context, x: ir.Value, *, axis: int = -1, descending: int = 0, stable: int = 0
 ) -> tuple[ir.Value, ir.Value]:
     """Without `stable` any order of equal elements will do, so the sort is always stable."""
-    values, positions = stable_sort(g, x, wrap_axis(axis, rank(x)), descending)
+    axis = wrap_axis(axis, rank(x))
+    values, positions = g.multi("Sort", x, axis=axis, descending=descending, stable=1)
     return values, g.cast(positions, I32)
 
 

@@ -14,7 +14,6 @@ from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.idioms.integers import running
 from ipu_bridge.lowering.registry import Context, rule
-from ipu_bridge.lowering.rules.indexing import take_along
 
 
 @rule("ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceMean")
@@ -118,19 +117,8 @@ def top_k(
         raise Refusal(f"k = {count} does not fit axis {axis} of {dims(x)}")
     if not g.wants(1) and not g.training:
         return tuple(g.multi("TopK", x, [count], axis=axis, largest=largest))
-    return stable_sort(g, x, axis, largest, count)
-
-
-def stable_sort(
-    g: Context, x: ir.Value, axis: int, descending: int, count: int | None = None
-) -> tuple[ir.Value, ir.Value]:
-    """The first `count` elements in order, and their positions. Of equals, the earlier leads."""
-    results = g.multi("Sort", x, axis=axis, descending=descending, stable=1)
-    values, positions = (g.slice(y, {axis: slice(count)}) for y in results)
-    if g.training and 0 not in dims(positions):
-        # PopART drops the whole gradient of a sort whose positions also lead to the loss.
-        values = take_along(g, x, positions, axis, dims(positions))
-    return values, positions
+    results = g.multi("Sort", x, axis=axis, descending=largest, stable=1)
+    return tuple(g.slice(y, {axis: slice(count)}) for y in results)
 
 
 @rule("CumSum", "CumProd")

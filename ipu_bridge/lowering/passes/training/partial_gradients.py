@@ -50,7 +50,7 @@ def _split_in_runs(g: Builder, node: ir.Node, flow: GradientFlow) -> _Results:
     return parts
 
 
-def _top_k_twice(g: Builder, node: ir.Node, flow: GradientFlow) -> _Results:
+def _sort_twice(g: Builder, node: ir.Node, flow: GradientFlow) -> _Results:
     """One node gives the values, and another the indices."""
     return _copy(g, node)[0], _copy(g, node)[1]
 
@@ -78,7 +78,7 @@ def _states_from_sequence(g: Builder, node: ir.Node, flow: GradientFlow) -> _Res
 
 _REWRITES: dict[str, Callable[[Builder, ir.Node, GradientFlow], _Results]] = {
     "Split": _split_in_runs,
-    "TopK": _top_k_twice,
+    "Sort": _sort_twice,
     "Dropout": _dropout_by_its_mask,
     "LSTM": _states_from_sequence,
     "GRU": _states_from_sequence,
