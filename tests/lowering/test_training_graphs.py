@@ -9,7 +9,7 @@ import ipu_bridge
 from ipu_bridge.errors import InternalError
 from ipu_bridge.lowering import pipeline
 from tests.autodiff.differences import first_output_with, initial_weights, one_sided_slopes
-from tests.support import assert_close, lowered_ops, normal, parse
+from tests.support import assert_close, lowered_graph, lowered_ops, normal, parse
 
 WEIGHTS = {
     "w": normal(8, 8),
@@ -173,6 +173,22 @@ def test_a_weight_behind_a_step_does_not_decay_and_is_still_saved(optimizer, tmp
     for weights in (trainer.weights, resumed.weights):
         np.testing.assert_array_equal(weights["u"], WEIGHTS["u"])
         assert (weights["w"] != WEIGHTS["w"]).all()
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "b, c, d, e, f = Split<axis=1>(w, sizes) a = Concat<axis=1>(b, e)",
+        "v, i = TopK(w, two) c = Cast<to=1>(i) a = Mul(v, c)",
+        "a = Elu(w)",
+    ],
+    ids=["Split", "TopK", "Elu"],
+)
+def test_a_rewrite_leaves_a_weight_with_one_reader_so_that_any_pipeline_can_hold_it(nodes):
+    model = model_of(ROWS, f"{nodes} y = MatMul(x, a)")
+    graph = lowered_graph(trainer_of(model))
+    assert sum(graph.initializers["w"] in node.inputs for node in graph) == 1
+    assert_has_the_gradients_of_the_source(model, normal(*ROWS))
 
 
 def test_an_exported_graph_with_a_detach_compiles_again(tmp_path):

@@ -8,7 +8,15 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import BOOL, I32
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.rewrite import rewrite
-from ipu_bridge.dialect.values import attributes, constant, dims, onnx_code, operands, rank
+from ipu_bridge.dialect.values import (
+    attributes,
+    constant,
+    dims,
+    is_trainable,
+    onnx_code,
+    operands,
+    rank,
+)
 from ipu_bridge.dialect.verify_training import (
     leading_ones,
     may_overflow_gradient,
@@ -33,6 +41,15 @@ def avoid_wrong_gradients(graph: ir.Graph) -> None:
     rewrite(graph, _resize_with_gathers)
     rewrite(graph, _drop_choice_between_equals)
     rewrite(graph, _squeeze_matmul)
+
+
+def shareable_operand(g: Builder, node: ir.Node) -> ir.Value:
+    """The node's first operand, for several nodes to read. A weight is copied first.
+
+    Its readers might otherwise fall into two stages of a pipeline, which cannot share a weight.
+    """
+    x = operands(node)[0]
+    return g.mul(x, 1) if is_trainable(x) else x
 
 
 def _pad_with_gathers(g: Builder, node: ir.Node) -> ir.Value | None:
@@ -80,7 +97,7 @@ def _elu_of_negative_part(g: Builder, node: ir.Node) -> ir.Value | None:
     """Leave the positive part of Elu or Selu to a Relu, so that no large number meets exp."""
     if not may_overflow_gradient(node):
         return None
-    (x,), attrs = operands(node), attributes(node)
+    x, attrs = shareable_operand(g, node), attributes(node)
     positive = g.op("Relu", x)
     if node.op_type == "Selu":
         positive = g.mul(positive, attrs.get("gamma", _SELU_GAMMA))

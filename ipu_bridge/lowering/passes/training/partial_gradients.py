@@ -13,8 +13,9 @@ import onnx_ir as ir
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.gradient_flow import GradientFlow, gradient_flow
 from ipu_bridge.dialect.rewrite import remove_if_dead, rewrite
-from ipu_bridge.dialect.values import attributes, dims, dtype, operands
+from ipu_bridge.dialect.values import attributes, dims, dtype
 from ipu_bridge.dialect.verify_training import drops_gradient, lacks_needed_gradient
+from ipu_bridge.lowering.passes.training.forms import shareable_operand
 
 _Results = Sequence[ir.Value]
 
@@ -34,13 +35,14 @@ def complete_gradients(graph: ir.Graph) -> None:
         remove_if_dead(node)
 
 
-def _copy(g: Builder, node: ir.Node) -> _Results:
-    return g.multi(node.op_type, *node.inputs, **attributes(node))
+def _applied_to(g: Builder, node: ir.Node, x: ir.Value | None) -> _Results:
+    """The results of a copy of the node, with `x` as its first operand."""
+    return g.multi(node.op_type, x, *node.inputs[1:], **attributes(node))
 
 
 def _split_in_runs(g: Builder, node: ir.Node, flow: GradientFlow) -> _Results:
     """Slice off each run of parts that are alike in getting a gradient or not, and split that."""
-    (x,), axis = operands(node), attributes(node)["axis"]
+    x, axis = shareable_operand(g, node), attributes(node)["axis"]
     parts: list[ir.Value] = []
     start = 0
     for _, run in itertools.groupby(node.outputs, lambda part: part in flow.gets_gradient):
@@ -52,12 +54,14 @@ def _split_in_runs(g: Builder, node: ir.Node, flow: GradientFlow) -> _Results:
 
 def _sort_twice(g: Builder, node: ir.Node, flow: GradientFlow) -> _Results:
     """One node gives the values, and another the indices."""
-    return _copy(g, node)[0], _copy(g, node)[1]
+    x = shareable_operand(g, node)
+    return _applied_to(g, node, x)[0], _applied_to(g, node, x)[1]
 
 
 def _dropout_by_its_mask(g: Builder, node: ir.Node, flow: GradientFlow) -> _Results:
     """A second Dropout would draw another mask. So this one gives only the mask, to multiply by."""
-    (x,), (_, mask) = operands(node), _copy(g, node)
+    x = shareable_operand(g, node)
+    _, mask = _applied_to(g, node, x)
     factors = g.mul(g.cast(mask, dtype(x)), 1 / (1 - attributes(node)["ratio"]))
     return g.mul(x, factors), mask
 
@@ -68,7 +72,7 @@ def _states_from_sequence(g: Builder, node: ir.Node, flow: GradientFlow) -> _Res
     An LSTM's cell state is not in Y, so the two are joined and cut apart again. Then a gradient of
     either gives the other one of zeros.
     """
-    sequence, hidden, *cells = _copy(g, node)
+    sequence, hidden, *cells = _applied_to(g, node, node.inputs[0])
     if cells and node.outputs[2] in flow.reaches_loss:
         joined = g.concat([sequence, g.unsqueeze(cells[0], [0])], 0)
         sequence = g.slice(joined, {0: slice(-1)})
