@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -66,6 +68,24 @@ def test_twenty_steps(net, name):
     assert trainer.evaluate(x, labels) == pytest.approx(
         float(F.cross_entropy(layer(tensor(x)), tensor(labels))), abs=1e-3
     )
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_the_mean_unscaled_gradient_is_clipped_before_decay_and_momentum(name):
+    (layer, batch), (ours, theirs, settings) = made("lstm"), PAIRS[name]
+    trainer = Trainer(
+        layer,
+        example_inputs=batch(0)[0][:2],
+        loss="cross_entropy",
+        optimizer=replace(ours, weight_decay=0.2, max_grad_norm=0.1),
+        loss_scale=256,
+        gradient_accumulation=2,
+        replicas=2,
+    )
+    clip = paddle.nn.ClipGradByGlobalNorm(0.1)
+    settings = settings | {"weight_decay": 0.2, "grad_clip": clip}
+    optimizer = theirs(ours.learning_rate, parameters=layer.parameters(), **settings)
+    assert_trains_alike(layer, batch, trainer, optimizer, F.cross_entropy, steps=5)
 
 
 @pytest.mark.parametrize(
