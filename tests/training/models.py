@@ -13,7 +13,7 @@ OPTIMIZERS = {
     "adamw": lambda rate, **shared: AdamW(rate, epsilon=1e-2, **shared),
 }
 # The gradient's norm lies on both sides of this in the first steps, so a wrong threshold shows.
-MAX_NORM = 1.0
+MAX_NORM = 0.65
 NORMED = parse(
     """g (float[N, 4] x) => (y) {
         a = Gemm(x, w, b) n = BatchNormalization(a, scale, shift, mean, variance)
