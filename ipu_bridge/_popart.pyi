@@ -1,6 +1,7 @@
 """The PopART driver, which exists only if the Poplar SDK was enabled during the build.
 
-Whatever the SDK throws arrives as `ipu_bridge.DeviceError`. Long calls release the GIL.
+Whatever the SDK throws arrives as `ipu_bridge.DeviceError`, or as `OptionError` if Poplar refuses
+an option. Long calls release the GIL.
 """
 
 from ipu_bridge._native import IArray
@@ -22,6 +23,7 @@ def start_popdist() -> None:
     """Registers and initialises PopDist's default backend. It may be called once."""
 
 def stop_popdist() -> None: ...
+def create_offline_device(options: dict[str, str]) -> Device: ...
 def create_ipu_model(options: dict[str, str]) -> Device: ...
 
 class Settings:
@@ -53,7 +55,16 @@ class Session:
         optimizer: OptimizerSettings | None,
         /,
     ) -> None:
-        """Compiles the ONNX model. With an optimizer it trains; the first anchor is the loss."""
+        """Compiles the ONNX model. With an optimizer it trains; the first anchor is the loss.
+
+        The device need not be attached.
+        """
+
+    def load(self, device: Device) -> None:
+        """Put the engine on an attached device. `write_weights` must follow, even with none."""
+
+    def has_tensor(self, name: str) -> bool:
+        """False for an input or a variable that PopART has pruned."""
 
     def run(self, inputs: dict[str, IArray], outputs: dict[str, IArray]) -> None:
         """Each buffer holds all the micro-batches of a step."""

@@ -2,6 +2,7 @@
 #include <exception>
 
 #include <popart/error.hpp>
+#include <poplar/exceptions.hpp>
 
 #include "bindings.hpp"
 #include "popdist.hpp"
@@ -12,6 +13,11 @@ namespace {
 
 void raise(const char *type, const std::string &message) {
   py::set_error(py::module_::import("ipu_bridge.errors").attr(type), message.c_str());
+}
+
+void raiseFault(const char *type, const std::exception &error) {
+  const std::string message = std::string("The IPU failed: ") + error.what();
+  py::set_error(py::module_::import("ipu_bridge.runtime.popart.faults").attr(type), message.c_str());
 }
 
 // Poplar's and PopLibs' exceptions derive from std::exception, but not from PopART's.
@@ -26,6 +32,14 @@ void translate(std::exception_ptr thrown) {
     raise("DeviceError", std::string("The model does not fit the IPU's memory. `ipu-bridge report` or "
                                      "model.report() shows what takes it, and what would help. "
                                      "Poplar says: ") + error.what());
+  } catch (const poplar::invalid_option &error) {
+    raise("OptionError", std::string("Poplar refuses one of engine_options or popart_options: ") + error.what());
+  } catch (const poplar::recoverable_runtime_error &error) {
+    // The other actions reset links, the partition or the machine, which takes an operator.
+    const bool reloadHelps = error.getRecoveryAction() == poplar::RecoveryAction::IPU_RESET;
+    raiseFault(reloadHelps ? "TransientFault" : "FatalFault", error);
+  } catch (const poplar::system_runtime_error &error) {
+    raiseFault("FatalFault", error);
   } catch (const std::exception &error) {
     raise("DeviceError", std::string("The Poplar SDK failed: ") + error.what());
   }
@@ -70,6 +84,10 @@ void bindDevices(py::module_ &module) {
       WithoutGil());
   module.def("try_acquire", [](int ipus) { return manager().tryAcquireAvailableDevice(ipus); }, WithoutGil());
   module.def(
+      "create_offline_device",
+      [](const std::map<std::string, std::string> &options) { return manager().createOfflineIPUDevice(options); },
+      WithoutGil());
+  module.def(
       "create_ipu_model",
       [](const std::map<std::string, std::string> &options) { return manager().createIpuModelDevice(options); },
       WithoutGil());
@@ -96,6 +114,8 @@ void bindSessions(py::module_ &module) {
         py::gil_scoped_release released; // this compiles, for minutes
         return std::make_unique<Session>(model, anchors, device, settings, optimizer);
       }))
+      .def("load", &Session::load, WithoutGil())
+      .def("has_tensor", &Session::hasTensor)
       .def("run", run)
       .def("read_weights", withWeights<&Session::readWeights>)
       .def("write_weights", withWeights<&Session::writeWeights>)

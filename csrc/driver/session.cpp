@@ -24,10 +24,10 @@ popart::SessionOptions sessionOptions(const Settings &settings) {
   if (settings.recompute)
     options.autoRecomputation = settings.pipelining ? popart::RecomputationType::Pipeline
                                                     : popart::RecomputationType::Standard;
-  if (!settings.cachePath.empty()) {
-    options.enableEngineCaching = true;
+  // Always set, because PopART's defaults follow POPART_CACHE_DIR, where all models share keys.
+  options.enableEngineCaching = !settings.cachePath.empty();
+  if (options.enableEngineCaching)
     options.cachePath = settings.cachePath;
-  }
   if (settings.globalReplicas > 0) {
     options.enableDistributedReplicatedGraphs = true;
     options.globalReplicationFactor = settings.globalReplicas;
@@ -56,9 +56,15 @@ Session::Session(const std::string &model, const std::vector<std::string> &ancho
   } else {
     session_ = popart::InferenceSession::createFromOnnxModel(model, flow, device, shapes, options);
   }
-  session_->prepareDevice();
-  session_->weightsFromHost();
+  session_->prepareDevice(/*loadEngine=*/false);
 }
+
+void Session::load(Device device) {
+  session_->setDeviceInfo(std::move(device));
+  session_->loadEngineAndConnectStreams();
+}
+
+bool Session::hasTensor(const std::string &name) const { return session_->hasInfo(name); }
 
 // PopART checks sizes on the first run only, and would then write past the end of a buffer.
 void Session::check(const std::string &name, const PopartArray &array, std::size_t copies) const {
@@ -96,7 +102,8 @@ void Session::readWeights(Arrays &weights) {
 }
 
 void Session::writeWeights(Arrays &weights) {
-  session_->writeWeights(weightsIo(weights));
+  if (!weights.empty()) // PopART refuses the call if all weights are constants
+    session_->writeWeights(weightsIo(weights));
   session_->weightsFromHost();
 }
 

@@ -39,10 +39,13 @@ struct Settings {
 // A compiled graph on a device. It needs neither Python nor its lock.
 class Session {
 public:
-  // With an optimizer it trains, and the first anchor is the loss.
+  // Compiles, and needs no attached device for that. With an optimizer it trains,
+  // and the first anchor is the loss.
   Session(const std::string &model, const std::vector<std::string> &anchors, Device device,
           const Settings &settings, const std::optional<OptimizerSettings> &optimizer);
 
+  void load(Device device);
+  bool hasTensor(const std::string &name) const;
   void run(Arrays &inputs, Arrays &outputs);
   void readWeights(Arrays &weights);
   void writeWeights(Arrays &weights);

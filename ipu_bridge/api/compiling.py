@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ipu_bridge.api.model import Model
 from ipu_bridge.base.files import StrPath
 from ipu_bridge.base.options import DEFAULT_TIMEOUT, Options, options_for, with_option_keywords
+from ipu_bridge.base.popart_options import overridden
 from ipu_bridge.compiler.building import build, uncompiled
 from ipu_bridge.compiler.request import Request, make_request
 from ipu_bridge.executable import archive
@@ -50,7 +52,7 @@ def compile(
         constant_inputs: tensors by input name, built into the graph; they leave the signature.
         initial_state: tensors by input name, with which the state begins in place of zeros.
         preprocess: how uint8 images become the input, on the device; see `Preprocess`.
-        device: "auto", "ipu", "ipu_model" or "simulator".
+        device: "auto", "ipu", "ipu_model" or "simulator"; or "offline", which only compiles.
         timeout: seconds to wait for IPUs that are busy.
         cache_dir: where Poplar keeps what it compiled, for the next run.
         dump: a folder for the graph after each pass, to find a fault of the compiler.
@@ -73,12 +75,26 @@ def load(
     device: str = "auto",
     timeout: float = DEFAULT_TIMEOUT,
     cache_dir: StrPath | None = None,
+    popart_options: Mapping[str, Any] | None = None,
+    engine_options: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Open a file that `Model.save` wrote. The other arguments are those of `compile`."""
+    """Open a file that `Model.save` wrote. The other arguments are those of `compile`.
+
+    Each of `popart_options` and `engine_options` overrides the one of its name in the file.
+    """
+    given = Options(
+        popart_options={} if popart_options is None else popart_options,
+        engine_options={} if engine_options is None else engine_options,
+    )
     chosen = devices.choose(device, timeout, cache_dir)
-    model = Model(archive.load(path), chosen)
+    model = Model(loaded_with(path, given), chosen)
     chosen.announce()
     return model
+
+
+def loaded_with(path: StrPath, given: Options) -> Executable:
+    executable = archive.load(path)
+    return replace(executable, options=overridden(executable.options, vars(given)))
 
 
 def source_for(

@@ -51,10 +51,16 @@ class Model(Callee):
         self._inspected: LayerOutputs | None = None
         self._inspection_lock = threading.Lock()
         self._has_warned_of_padding = False
+        if device.kind == "offline":
+            if not entry.variants:
+                raise OptionError(
+                    'device="offline" needs the shapes. Give input_shapes, batch_size or buckets.'
+                )
+            self._compile_for_device()
 
     @property
     def device(self) -> Device:
-        """Where the model runs: `device.kind` is "ipu", "ipu_model" or "simulator"."""
+        """Where the model runs: `device.kind` is "ipu", "ipu_model", "offline" or "simulator"."""
         return self._runner.device
 
     @property
@@ -129,6 +135,10 @@ class Model(Callee):
 
     def _load(self) -> None:
         """Put what is compiled on its device now, and not at the first call."""
+        self._compile_for_device()
+        self.device.reserve()
+
+    def _compile_for_device(self) -> None:
         for shapes in self._runner.entries[MAIN].by_shapes:
             self._runner.step(MAIN, shapes)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import inspect
+import json
 import math
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -18,10 +19,11 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ipu_bridge.base.checks import count, flag, names, number, one_of, table, whole
+from ipu_bridge.base.popart_options import engine_options, popart_options
 from ipu_bridge.errors import OptionError
 
 PRECISIONS = ("fp32", "fp16", "auto")
-DEVICES = ("auto", "ipu", "ipu_model", "simulator")
+DEVICES = ("auto", "ipu", "ipu_model", "offline", "simulator")
 TARGET_NAMES = ("mk1", "mk2", "bow", "c600")
 PARTIALS = ("float", "half")
 DEFAULT_TIMEOUT = 60.0  # seconds of waiting for busy IPUs
@@ -50,11 +52,17 @@ def _names(metavar: str, text: str) -> Any:
     return _option((), names, text, action="append", metavar=metavar)
 
 
-def _table(check: _Check, metavar: str, parse: Callable[[str], Any], text: str) -> Any:
+def _table(
+    check: _Check,
+    metavar: str,
+    parse: Callable[[str], Any],
+    text: str,
+    split: Callable[[str, str], tuple[str, str, str]] = str.rpartition,
+) -> Any:
     """A dict. Its flag is repeated, with one KEY=VALUE each time."""
 
     def pair(word: str) -> tuple[str, Any]:
-        key, _, value = word.rpartition("=")
+        key, _, value = split(word, "=")
         try:
             if key and value:
                 return key, parse(value)
@@ -76,6 +84,13 @@ def _optional_count(option: str, given: Any) -> int | None:
 
 def _number_or_word(word: str) -> int | str:
     return int(word) if word.removeprefix("-").isdecimal() else word
+
+
+def _json_or_word(word: str) -> Any:
+    try:
+        return json.loads(word.lower() if word in ("True", "False") else word)
+    except ValueError:
+        return word
 
 
 def _buckets(option: str, given: Any) -> dict[str | int, tuple[int, ...]]:
@@ -184,6 +199,16 @@ class Options:
         "INPUT=OUTPUT",
         str,
         "inputs that stay on the device, each with the name or place of the output that feeds it",
+    )
+    popart_options: Mapping[str, Any] = _table(
+        popart_options,
+        "NAME=VALUE",
+        _json_or_word,
+        "fields of PopART's SessionOptions, nested ones by dotted name; the simulator ignores them",
+        str.partition,
+    )
+    engine_options: Mapping[str, str] = _table(
+        engine_options, "NAME=VALUE", str, "options of Poplar's engine", str.partition
     )
 
     def __post_init__(self) -> None:

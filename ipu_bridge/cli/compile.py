@@ -20,8 +20,10 @@ def run(arguments: argparse.Namespace) -> None:
     from ipu_bridge.runtime.devices import SIMULATOR
 
     flags.refuse_overwriting_model(arguments)
-    # Nothing runs, so the simulator will do for any target.
-    model = opening.model(arguments, arguments.model, SIMULATOR)
+    # Nothing runs, so the simulator will do for any target, unless Poplar is to compile too.
+    is_offline = arguments.device == "offline"
+    device = opening.device(arguments) if is_offline else SIMULATOR
+    model = opening.model(arguments, arguments.model, device)
     signature = model.signature
     if model._variant is None:
         signature.require_static_inputs()
@@ -35,4 +37,6 @@ def run(arguments: argparse.Namespace) -> None:
         print(signature)
         if arguments.precision == "auto":
             print(f"In float32: {', '.join(model.keep_fp32) or 'nothing'}")
+        if is_offline:
+            print("Poplar compiled it, and it fits.")
         print(f"Wrote {arguments.output}." if arguments.output else "Compiled. Add -o to save it.")

@@ -59,12 +59,16 @@ def executable(
         from ipu_bridge.api.compiling import compile_known_shapes
 
         return compile_known_shapes(*request(arguments, path))
-    from ipu_bridge.executable import archive
+    from ipu_bridge.api.compiling import loaded_with
 
+    options = flags.options(arguments)
+    for_running = Options(
+        popart_options=options.popart_options, engine_options=options.engine_options
+    )
     given = (arguments.shape, arguments.constant_input, arguments.initial_state, arguments.dump)
-    if alone and (any(given) or _preprocess(arguments) or flags.options(arguments) != Options()):
+    if alone and (any(given) or _preprocess(arguments) or options != for_running):
         raise OptionError(f"{path} is already compiled, so flags for compiling cannot change it.")
-    return archive.load(path), None
+    return loaded_with(path, options), None
 
 
 def device(arguments: argparse.Namespace) -> Device:

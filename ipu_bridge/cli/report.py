@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
+from ipu_bridge.errors import OptionError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +25,10 @@ def run(arguments: argparse.Namespace) -> None:
     from ipu_bridge.inspection.largest_batch import MAX_BATCH, largest_batch
 
     flags.refuse_overwriting_model(arguments)
+    if arguments.device == "offline":
+        raise OptionError(
+            "A report is an estimate. For Poplar's verdict, use `compile --device offline`."
+        )
     found = {}
     if opening.is_executable(arguments.model) and not arguments.max_batch:
         executable, _ = opening.executable(arguments, arguments.model)

@@ -36,7 +36,7 @@ class Comparison:
 def check(source: Source, request: Request, device: Device) -> tuple[list[Comparison], str]:
     """Each layer's error on the examples, and a description of what it was compared with."""
     trial = trial_of(source, settle_precision(source, request), "The check")
-    with contextlib.closing(open_session(device)) as session:
+    with contextlib.closing(open_session(device, vars(request.options))) as session:
         _, got = LayerOutputs(trial.variant(), session).run(trial.sample)
     reference = "the source model, run by ONNX Runtime"
     feeds = {**trial.feeds, **request.constants}
@@ -44,7 +44,7 @@ def check(source: Source, request: Request, device: Device) -> tuple[list[Compar
     expected = _source_tensors(model, feeds, [layer.tensor for layer in got])
     if expected is None:
         reference = "the simulator in float32, since ONNX Runtime cannot run the source model"
-        full = LayerOutputs(trial.variant(precision="fp32"), open_session(SIMULATOR))
+        full = LayerOutputs(trial.variant(precision="fp32"), open_session(SIMULATOR, {}))
         expected = {layer.tensor: array for layer, array in full.run(trial.sample)[1].items()}
     return _compare(got, expected, request.options.tolerance), reference
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
+import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +15,7 @@ from ipu_bridge.base.checks import number, one_of
 from ipu_bridge.base.files import StrPath, as_path
 from ipu_bridge.base.options import DEFAULT_TIMEOUT, DEVICES
 from ipu_bridge.errors import DeviceError
+from ipu_bridge.executable.executable import Placement
 from ipu_bridge.planner.targets import TARGETS
 from ipu_bridge.runtime.popart import sdk
 
@@ -19,10 +23,14 @@ _POLL_SECONDS = 0.25
 _NAMES = {"ipu": "an IPU", "ipu_model": "Poplar's IPU Model", "simulator": "the built-in simulator"}
 _log = logging.getLogger("ipu_bridge")
 _announced: set[str] = set()
+_holders: weakref.WeakSet[Device] = weakref.WeakSet()
 
 
 class Device:
-    """`kind` is "ipu", "ipu_model" or "simulator". IPUs are taken when a graph is first loaded."""
+    """`kind` is "ipu", "ipu_model", "offline" or "simulator". IPUs are taken when a graph runs.
+
+    It holds one of Poplar's devices at a time, because those of different sizes share IPUs.
+    """
 
     def __init__(
         self, kind: str, reason: str = "", timeout: float = DEFAULT_TIMEOUT, cache_dir: str = ""
@@ -30,7 +38,11 @@ class Device:
         self.kind, self.reason, self.cache_dir = kind, reason, cache_dir
         self.lock = threading.RLock()  # the graphs of one model take turns on its IPUs
         self._timeout = timeout
-        self._held: dict[int, Any] = {}
+        self.popart_options: Mapping[str, Any] = {}  # the user's, for every graph of the model
+        self.fault = ""  # why the IPUs can no longer be used, if so
+        self.is_recovering = False  # no run has succeeded since a fault that a reload may clear
+        self._held: Any = None
+        self._last_compiled: tuple[str, int, int] | None = None  # the arguments of `handle`
 
     def __repr__(self) -> str:
         return f"<ipu_bridge device {self.kind!r}>"
@@ -52,36 +64,61 @@ class Device:
                 f"{fitting or ', '.join(sorted(found))}. Compile it with that target."
             )
 
+    def for_compiling(self, placement: Placement) -> Any:
+        """The driver's device to compile for. No IPUs are taken, except under poprun."""
+        self._last_compiled = needs = (placement.target, placement.ipus, placement.replicas)
+        count = _rounded_up(placement.ipus, placement.replicas) * placement.replicas
+        if self.kind == "offline":
+            if sdk.poprun():
+                raise DeviceError('device="offline" cannot compile for the devices of poprun.')
+            return sdk.driver().create_offline_device(_description(placement.target, count))
+        if self.kind == "ipu_model" or sdk.poprun():
+            return self.handle(*needs)
+        if not (found := sdk.driver().list_devices(count)):
+            raise DeviceError(
+                f"The model needs a device of {count} IPUs, and this machine has none that large "
+                f"({len(sdk.driver().list_devices(1))} IPUs in all). Lower num_ipus or replicas."
+            )
+        return found[0]
+
     def handle(self, target: str, ipus_per_replica: int, replicas: int) -> Any:
-        """The driver's device. Poplar has them only in powers of two."""
-        each = 1 << (ipus_per_replica - 1).bit_length()
-        if replicas & (replicas - 1):
-            raise DeviceError(f"Poplar needs replicas to be a power of two; got {replicas}.")
+        """The driver's device to run on. One of another size is given up, with its contents."""
+        if self.kind == "offline":
+            raise DeviceError(
+                'device="offline" only compiles, and cannot run. Use device="ipu" with the same '
+                'cache_dir, or device="simulator".'
+            )
+        each = _rounded_up(ipus_per_replica, replicas)
+        count = each * replicas
         with self.lock:
-            if (count := each * replicas) not in self._held:
+            if self.fault:
+                raise DeviceError(f"{self.fault}. Have the IPUs reset, and start again.")
+            if self._held is None or self._held.ipus != count:
+                self.release()
                 if self.kind == "ipu":
-                    self._held[count] = self._acquire(count, each)
+                    self._held = self._acquire(count, each)
+                    _holders.add(self)
                 else:  # its default is four tiles
-                    spec = TARGETS[target]
-                    options = {
-                        "numIPUs": count,
-                        "tilesPerIPU": spec.tiles,
-                        "ipuVersion": spec.architecture,
-                    }
-                    self._held[count] = sdk.driver().create_ipu_model(
-                        {k: str(v) for k, v in options.items()}
-                    )
-            return self._held[count]
+                    tiles = {"tilesPerIPU": str(TARGETS[target].tiles)}
+                    self._held = sdk.driver().create_ipu_model(_description(target, count) | tiles)
+            return self._held
+
+    def reserve(self) -> None:
+        """Take the IPUs for what has been compiled now, and not at the first call."""
+        with self.lock:
+            if self._last_compiled and self._held is None:
+                self.handle(*self._last_compiled)
+
+    def fail(self, fault: str) -> None:
+        """Give the IPUs up for good, so that an operator can reset them."""
+        self.fault = fault
+        with contextlib.suppress(DeviceError):
+            self.release()
 
     def _acquire(self, count: int, per_replica: int) -> Any:
         driver, assigned = sdk.driver(), sdk.poprun()
         if assigned and assigned.ipus_per_replica != per_replica:
             raise DeviceError(f"The model needs poprun's --ipus-per-replica to be {per_replica}.")
-        if not assigned and not driver.list_devices(count):
-            raise DeviceError(
-                f"The model needs a device of {count} IPUs, and this machine has none that large "
-                f"({len(driver.list_devices(1))} IPUs in all). Lower num_ipus or replicas."
-            )
         deadline, told = time.monotonic() + self._timeout, False
         while not (
             found := driver.try_acquire_assigned(per_replica)
@@ -89,9 +126,11 @@ class Device:
             else driver.try_acquire(count)
         ):
             if time.monotonic() >= deadline:
+                own = sum(device._held.ipus for device in list(_holders) if device._held)
+                ours = f" Other models of this process hold {own}; close() them." if own else ""
                 raise DeviceError(
-                    f"No {count} IPU(s) came free within {self._timeout:g} s. gc-monitor shows who "
-                    'is using them. Raise timeout, or ask for device="simulator".'
+                    f"No {count} IPU(s) came free within {self._timeout:g} s.{ours} gc-monitor "
+                    'shows who is using them. Raise timeout, or ask for device="simulator".'
                 )
             if not told:
                 _log.warning("The IPUs are busy; waiting up to %g s.", self._timeout)
@@ -101,8 +140,20 @@ class Device:
 
     def release(self) -> None:
         with self.lock:
-            while self._held:
-                self._held.popitem()[1].detach()
+            held, self._held = self._held, None
+            if held is not None:
+                held.detach()
+
+
+def _rounded_up(ipus_per_replica: int, replicas: int) -> int:
+    """The IPUs that a replica gets. Poplar has devices only in powers of two."""
+    if replicas.bit_count() != 1:
+        raise DeviceError(f"Poplar needs replicas to be a power of two; got {replicas}.")
+    return 1 << (ipus_per_replica - 1).bit_length()
+
+
+def _description(target: str, ipus: int) -> dict[str, str]:
+    return {"numIPUs": str(ipus), "ipuVersion": TARGETS[target].architecture}
 
 
 SIMULATOR = Device("simulator")
@@ -150,7 +201,7 @@ def choose(
         return Device(request, "", *settings)
     ipu, ipu_model, _ = survey()
     if request != "auto":
-        found = ipu if request == "ipu" else ipu_model
+        found = ipu if request == "ipu" else ipu_model  # "offline" needs the same: the SDK
         if not found.available:
             raise DeviceError(f"The device {request!r} is not available: {found.detail}.")
         return Device(request, "", *settings)

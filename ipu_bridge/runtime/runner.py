@@ -7,8 +7,10 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.popart_options import for_session
 from ipu_bridge.errors import CompileError, DeviceError, InputError
 from ipu_bridge.executable.executable import Entry, Executable, Variant
 from ipu_bridge.interface.rows import Step
@@ -25,8 +27,12 @@ Build = Callable[[str, Shapes], Executable]
 _log = logging.getLogger("ipu_bridge")
 
 
-def open_session(device: Device) -> Session:
-    return SimulatorSession() if device.kind == "simulator" else PopartSession(device)
+def open_session(device: Device, options: Mapping[str, Any]) -> Session:
+    """`options` are those that the graphs were compiled with, by name."""
+    if device.kind == "simulator":
+        return SimulatorSession()
+    device.popart_options = for_session(options)
+    return PopartSession(device)
 
 
 @dataclass
@@ -48,7 +54,7 @@ class Runner:
     def __init__(self, executable: Executable, device: Device, build: Build | None = None) -> None:
         device.check_target(executable.options["target"])
         self.entries, self.options, self.device = executable.entries, executable.options, device
-        self.session = open_session(device)
+        self.session = open_session(device, self.options)
         self._build, self.is_closed = build, False
         self._groups: OrderedDict[tuple[str, Shapes], _Group] = OrderedDict()
         self._cache_lock, self._compile_lock = threading.Lock(), threading.RLock()

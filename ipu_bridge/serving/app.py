@@ -122,10 +122,14 @@ class _Handlers:
 
     async def health(self, request: Request) -> Response:
         """Open to all, for probes. The server listens only once its models are loaded."""
-        return JSONResponse({"live": True, "ready": True})
+        ready = all(endpoint.is_ready for endpoint in self._endpoints.values())
+        passes = ready or request.url.path.endswith("/live")
+        return JSONResponse({"live": True, "ready": ready}, 200 if passes else 503)
 
     async def model_ready(self, request: Request) -> Response:
-        return JSONResponse({"name": self._endpoint(request).name, "ready": True})
+        endpoint = self._endpoint(request)
+        status = 200 if endpoint.is_ready else 503
+        return JSONResponse({"name": endpoint.name, "ready": endpoint.is_ready}, status)
 
     async def model_metadata(self, request: Request) -> Response:
         return JSONResponse(self._endpoint(request).metadata())

@@ -74,6 +74,11 @@ class Endpoint:
         )
         metrics.queued.labels(name).set_function(lambda: len(self._batcher.waiting))
 
+    @property
+    def is_ready(self) -> bool:
+        """False after a fault of the IPUs that loading the model again does not clear."""
+        return not self.model.device.fault
+
     def metadata(self) -> dict[str, Any]:
         return {
             "name": self.name,

@@ -136,6 +136,11 @@ class Trainer(Provider):
         processes().offer(None)  # or a trainer that was dropped unclosed would keep its IPUs
         if self._shapes is not None:
             self._variant(TRAIN, self._shapes)
+        if self.device.kind == "offline":
+            if self._shapes is None:
+                raise OptionError('device="offline" needs the shapes. Give input_shapes.')
+            for entry in (TRAIN, EVALUATE):
+                self._runner.step(entry, self._shapes)
         self.device.announce()
 
     @property

@@ -12,6 +12,22 @@ from tests.popart_double.training import TrainingSession
 current = None  # the Machine of the running test
 
 
+class NeedsIpuReset(Exception):
+    """Poplar's recoverable_runtime_error, with the action IPU_RESET."""
+
+
+class NeedsPartitionReset(Exception):
+    """The same, with the action PARTITION_RESET."""
+
+
+class Unrecoverable(Exception):
+    """Poplar's unrecoverable_runtime_error."""
+
+
+class InvalidOption(Exception):
+    """Poplar's invalid_option."""
+
+
 @dataclass
 class Device:
     ipus: int
@@ -20,6 +36,16 @@ class Device:
     attached: bool = False
     model_options: dict | None = None
     loaded: object = None
+    first: int = 0  # of its IPUs; devices of different sizes are made of the same ones
+    is_offline: bool = False
+    needs_reset: bool = False
+
+    @property
+    def is_hardware(self):
+        return not (self.model_options or self.is_offline)
+
+    def overlaps(self, other):
+        return self.first < other.first + other.ipus and other.first < self.first + self.ipus
 
 
 @dataclass
@@ -27,27 +53,33 @@ class Machine:
     devices: list = field(default_factory=list)
     sessions: list = field(default_factory=list)
     busy_for: float = 0  # attempts
-    failures: dict = field(default_factory=dict)  # exceptions by the name of the call
+    failures: dict = field(default_factory=dict)  # by call: an exception, or a list for one each
     popdist: Popdist = field(default_factory=Popdist)
 
     def _may_fail(self, name):
-        if name in self.failures:
-            raise self.failures[name]
+        failure = self.failures.get(name)
+        if isinstance(failure, list):
+            failure = failure.pop(0) if failure else None
+        if failure:
+            for device in self.devices if isinstance(failure, NeedsIpuReset) else ():
+                device.needs_reset = True
+            raise failure
 
     def device_field(self, index, name):
         return getattr(self.devices[index], name)
 
     def enumerate(self, ipus):
         self._may_fail("enumerate")
-        return [i for i, d in enumerate(self.devices) if d.ipus == ipus and not d.model_options]
+        return [i for i, d in enumerate(self.devices) if d.ipus == ipus and d.is_hardware]
 
     def try_acquire(self, ipus):
         need(ipus & (ipus - 1) == 0, "the number of IPUs must be a power of two")
-        return max(map(self.try_acquire_by_id, self.enumerate(ipus)[:1]), default=-1)
+        return next((i for i in self.enumerate(ipus) if self.try_acquire_by_id(i) >= 0), -1)
 
     def try_acquire_by_id(self, index):
         self.busy_for -= 1
-        if self.busy_for >= 0 or self.devices[index].attached:
+        taken = (d for d in self.devices if d.attached and d.is_hardware)
+        if self.busy_for >= 0 or any(map(self.devices[index].overlaps, taken)):
             return -1
         self.devices[index].attached = True
         return index
@@ -62,8 +94,21 @@ class Machine:
         self.devices.append(Device(int(options["numIPUs"]), attached=True, model_options=options))
         return len(self.devices) - 1
 
+    def create_offline(self, options):
+        need(options.keys() <= {"numIPUs", "ipuVersion", "syncPattern", "gatewayMode"}, "bad key")
+        ipus, architecture = int(options["numIPUs"]), options["ipuVersion"]
+        self.devices.append(Device(ipus, architecture=architecture, is_offline=True))
+        return len(self.devices) - 1
+
     def detach(self, index):
-        self.devices[index].attached = False
+        self.devices[index].attached, self.devices[index].loaded = False, None
+
+    def set_device(self, session, index):
+        need(self.devices[index].ipus == self.sessions[session].device.ipus, "another target")
+        self.sessions[session].device = self.devices[index]
+
+    def has_info(self, session, name):
+        return self.sessions[session].has_info(name)
 
     def create_session(self, model, flow, device, options, *training):
         self._may_fail("create")

@@ -50,6 +50,7 @@ def machine(driver_folder, monkeypatch):
     monkeypatch.setattr(backend, "current", backend.Machine())
     monkeypatch.setattr(ipu_bridge, "__path__", [*ipu_bridge.__path__, driver_folder])
     monkeypatch.setattr(devices, "_announced", set())
-    monkeypatch.delenv("POPLAR_IPUMODEL", raising=False)
+    for variable in ("POPLAR_IPUMODEL", "POPART_CACHE_DIR", "POPXL_CACHE_DIR"):
+        monkeypatch.delenv(variable, raising=False)
     yield backend.current
     sys.modules.pop("ipu_bridge._popart", None)

@@ -6,9 +6,9 @@ import time
 from tests.popart_double.session import need
 
 STATES = ["unregistered", "registered", "initialized", "finalized"]
-# The calls of a session that run a device program. Preparing loads the engine, which runs some.
+# The calls of a session that run a device program. Loading the engine runs some.
 PROGRAMS = {
-    "prepare",
+    "load",
     "run",
     "weights_from_host",
     "weights_to_host",

@@ -11,6 +11,7 @@ from ipu_bridge.dialect.operators import OPERATORS
 from ipu_bridge.dialect.operators.record import KernelKind
 from ipu_bridge.dialect.values import dims, dtype
 from ipu_bridge.runtime.simulator.translation import Translation
+from tests.popart_double import engine_cache
 
 DTYPES = [np.dtype(name) for name in ["?", "i1", "i2", "i4", "u1", "u2", "u4", "f2", "f4"]]
 
@@ -32,12 +33,18 @@ class Session:
     def __init__(self, machine, model, flow, device, options):
         self.machine, self.device, self.options, self.calls = machine, device, options, []
         self.proto = onnx.ModelProto.FromString(model)
+        self.cache_entry = engine_cache.entry(self.proto, flow, device, options, bool(self.loss))
+        self.is_from_cache = bool(self.cache_entry and self.cache_entry.exists())
+        if self.is_from_cache:
+            has_variables = self.loss or not options["constantWeights"]
+            self.proto = engine_cache.restored(self.cache_entry, self.proto, has_variables)
         self.batches, self.anchors, self.anchor_type = flow
         self.seeds = []
         self.graph = ir.from_proto(self.proto).graph
         self.values = ir.convenience.create_value_mapping(self.graph)
         self.host, self.on_device = self._variables(), None
         self.updates = self._take_updates()
+        self.pruned = self._pruned()
         need(self.anchors, "User must specify an anchor tensor when doing inference.")
         self._check_options(options)
 
@@ -70,6 +77,19 @@ class Session:
             self.graph.remove(node, safe=True)
         return updates
 
+    def _pruned(self):
+        """The inputs and initializers that no anchor or update depends on."""
+        live = {*map(self.values.get, [*self.anchors, *self.updates]), *self.updates.values()}
+        for node in reversed(self.graph):
+            if not live.isdisjoint(node.outputs):
+                inner = ir.traversal.RecursiveGraphIterator
+                bodies = [
+                    a.value for a in node.attributes.values() if isinstance(a.value, ir.Graph)
+                ]
+                for reader in (node, *(n for body in bodies for n in inner(body))):
+                    live.update(reader.inputs)
+        return {v.name for v in {*self.graph.inputs, *self.graph.initializers.values()} - live}
+
     def _check_options(self, options):
         marks = {
             n.attributes["__ipu_number"].value for n in self.graph if "__ipu_number" in n.attributes
@@ -87,19 +107,32 @@ class Session:
         need(not (self.device.model_options and options["enableEngineCaching"]), "no cache here")
         self.count = self.batches * accumulation * replicas
 
+    def has_info(self, name):
+        is_known = name in self.host or name in self.values
+        return is_known and name.rpartition("___")[2] not in self.pruned
+
     def info(self, name):
+        need(self.has_info(name), f"No Ir::Tensor with TensorId '{name}'")
         if name in self.host:
             return DTYPES.index(self.host[name].dtype), self.host[name].shape
         return DTYPES.index(dtype(self.values[name])), dims(self.values[name])
 
     def prepare(self):
-        need(self.device.attached, "the device is not attached")
+        self.was_compiled_attached = any(d.attached for d in self.machine.devices)
+        if self.cache_entry and not self.is_from_cache:
+            self.cache_entry.parent.mkdir(parents=True, exist_ok=True)
+            self.cache_entry.write_bytes(self.proto.SerializeToString())
+
+    def load(self):
+        """Loading an engine resets the IPUs, and loses the variables of the one before."""
+        need(not self.device.is_offline, "Trying to load an engine on an offline device")
+        need("prepare" in self.calls and self.device.attached, "not prepared")
+        self.device.loaded, self.device.needs_reset, self.on_device = self, False, None
 
     def _load(self):
-        """Loading an engine loses the variables of the one before."""
-        need("prepare" in self.calls and self.device.attached, "not prepared")
         if self.device.loaded is not self:
-            self.device.loaded, self.on_device = self, None
+            self.load()
+        need(not self.device.needs_reset, "the IPU has stopped")
 
     def weights_from_host(self):
         self._load()
@@ -125,6 +158,8 @@ class Session:
         need(self.on_device is not None or not self.host, "the weights are not on the device")
         need(set(outputs) == set(self.anchors), "the outputs are not the anchors")
         self.inputs = {name: view(buffer).copy() for name, buffer in inputs.items()}
+        for value in (v for v in self.graph.inputs if v.name in self.pruned - inputs.keys()):
+            self.inputs[value.name] = np.zeros((self.count, *dims(value)), dtype(value))
         self.addresses = {name: buffer[0] for name, buffer in inputs.items()}
         self._compute(outputs)
 

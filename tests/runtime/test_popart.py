@@ -36,7 +36,7 @@ def test_a_run_with_default_options(pod):
         assert pod.devices[0].attached
     assert not pod.devices[0].attached
     (session,) = pod.sessions
-    assert session.calls == ["prepare", "weights_from_host", "run"]
+    assert session.calls == ["prepare", "load", "weights_from_host", "run"]
     assert session.addresses == {"x": X.ctypes.data}
     assert (session.batches, session.anchors, session.anchor_type) == (1, ["y"], "All")
     switched_on = {name for name, value in session.options.items() if value is True}
@@ -74,7 +74,6 @@ def test_steps_replicas_pipelining_partials_and_the_cache(pod, tmp_path):
             "partialsTypeMatMuls": "half",
             "convolutionOptions": {"partialsType": "half"},
             "enableEngineCaching": True,
-            "cachePath": str(tmp_path),
         }.items()
     )
 
@@ -129,7 +128,7 @@ def test_busy_ipus_are_waited_for_and_never_replaced(pod, caplog):
     pod.busy_for = float("inf")
     with pytest.raises(ipu_bridge.DeviceError, match=r"came free within 0\.01 s"):
         ipu_bridge.compile(MODEL, timeout=0.01)(X)
-    assert len(pod.sessions) == 1
+    assert "run" not in pod.sessions[1].calls
 
 
 @pytest.mark.parametrize(("replicas", "message"), [(16, "none that large"), (3, "power of two")])

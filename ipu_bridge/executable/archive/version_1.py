@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ipu_bridge.base.popart_options import stored
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.executable.archive.container import Container
 from ipu_bridge.executable.executable import MAIN, Entry, Executable, Placement, Segment, Variant
@@ -23,7 +24,11 @@ Json = Mapping[str, Any]
 
 def read(container: Container) -> Executable:
     manifest = container.manifest
-    options, ports, plan = manifest["options"], signature(manifest["signature"]), manifest["plan"]
+    options, ports, plan = (
+        stored(manifest["options"]),
+        signature(manifest["signature"]),
+        manifest["plan"],
+    )
     placement = Placement(
         target=options["target"],
         ipus=len(plan["ipus"]),

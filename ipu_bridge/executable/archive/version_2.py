@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.popart_options import stored
 from ipu_bridge.executable.archive import version_1
 from ipu_bridge.executable.archive.container import Container
 from ipu_bridge.executable.archive.version_1 import Json
@@ -23,7 +24,7 @@ def read(container: Container) -> Executable:
     manifest = container.manifest
     return Executable(
         entries={entry["name"]: _entry(container, entry) for entry in manifest["entries"]},
-        options=manifest["options"],
+        options=stored(manifest["options"]),
         variables={data["name"]: _variable(container, data) for data in manifest["variables"]},
     )
 

@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import xxhash
 
+from ipu_bridge.base import popart_options
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.files import StrPath, written_atomically
 from ipu_bridge.dialect.values import dims, stored
@@ -62,7 +63,7 @@ class _Contents:
         return {
             "format": "ipu_bridge",
             "format_version": FORMAT_VERSION,
-            "options": executable.options,
+            "options": popart_options.stored(executable.options),
             "entries": entries,
             "variables": variables,
             "weights_xxh3_128": self._checksum.hexdigest(),

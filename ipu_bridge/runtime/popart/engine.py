@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.popart_options import check_for_state
 from ipu_bridge.base.tensors import IArray
 from ipu_bridge.dialect.values import dims, dtype
 from ipu_bridge.executable.executable import Segment, weight_variable
@@ -22,6 +24,10 @@ from ipu_bridge.executable.ports import as_held
 from ipu_bridge.interface.rows import joined_shape
 from ipu_bridge.runtime.devices import Device
 from ipu_bridge.runtime.popart import instances, sdk
+from ipu_bridge.runtime.popart.cache import engine_folder
+
+# How PopART names an optimizer's state for a weight.
+_OPTIMIZER_PREFIX = re.compile(r"^(Accl\d|Step)___")
 
 
 class Engine:
@@ -51,9 +57,12 @@ class Engine:
         held |= {name: value for name, (value, _) in segment.carried.items()}
         # For each variable, PopART's name for it and its dtype there.
         self.tensors = {name: (value.name or "", dtype(value)) for name, value in held.items()}
-        self._changes_variables = bool(segment.state)
+        self.changes_variables = bool(segment.state or segment.gradients)
         self._is_ahead = False  # of the host's copy of the variables
-        placement, fields = segment.placement, sdk.driver().Settings()
+        self.placement = placement = segment.placement
+        chosen = {**(options or {}), **device.popart_options}
+        if segment.state:
+            check_for_state(chosen)
         defaults = {
             "batches_per_step": placement.batches_per_step,
             "replicas": placement.replicas,
@@ -61,30 +70,36 @@ class Engine:
             "pipelining": placement.pipelined,
             "partials": placement.partials,
             "constant_weights": optimizer is not None or not held,  # training ignores it
-            "cache_path": device.cache_dir if device.kind == "ipu" else "",
-            "options": {name: _words(value) for name, value in (options or {}).items()},
+            "options": {name: _words(value) for name, value in chosen.items()},
         }
-        for name, value in (defaults | settings).items():
+        settings, graph = defaults | settings, popart_model(segment, variables)
+        settings["cache_path"] = engine_folder(device, graph, bool(held), settings)
+        fields = sdk.driver().Settings()
+        for name, value in settings.items():
             setattr(fields, name, value)
-        with _serialized(popart_model(segment, variables)) as model:
-            handle = device.handle(placement.target, placement.ipus, placement.replicas)
+        with _serialized(graph) as model:
+            handle = device.for_compiling(placement)
             self.driver = instances.open_session(
                 segment, model, list(self._outputs), handle, fields, optimizer
             )
+        # PopART prunes what no result depends on, and then knows nothing of it.
+        names = [*self._inputs, *(tensor for tensor, _ in self.tensors.values())]
+        self._pruned = {name for name in names if not self.driver.has_tensor(name or "")}
 
     def run(self, inputs: Sequence[IArray]) -> list[Array]:
         results = {
             name: np.empty(joined_shape(shape, self._count), element)
             for name, (shape, element) in self._outputs.items()
         }
-        self.driver.run(dict(zip(self._inputs, inputs, strict=True)), _wrapped(results))
-        self._is_ahead = self._changes_variables
+        named = zip(self._inputs, inputs, strict=True)
+        self.driver.run({n: x for n, x in named if n not in self._pruned}, _wrapped(results))
+        self._is_ahead = self.changes_variables
         return list(results.values())[: self._result_count]
 
     def push(self) -> None:
         """Give the device the host's variables."""
-        if arrays := self._for_device():
-            self.driver.write_weights(_wrapped(arrays))
+        arrays = self._for_device().items()
+        self.driver.write_weights({n: IArray(x) for n, x in arrays if self._is_on_device(n)})
         self._is_ahead = False
 
     def pull(self) -> None:
@@ -93,6 +108,16 @@ class Engine:
             self._variables.update(self._from_device())
             self._is_ahead = False
 
+    def abandon(self) -> tuple[set[str], str]:
+        """Give up the device's variables. Returns the lost ones, and what to tell the user."""
+        was_ahead, self._is_ahead = self._is_ahead, False
+        if was_ahead:
+            return set(self.tensors), "The state was on the IPU, and is lost."
+        return set(), "The state is as it was before this call." if self.changes_variables else ""
+
+    def _is_on_device(self, tensor: str) -> bool:
+        return self._pruned.isdisjoint((tensor, _OPTIMIZER_PREFIX.sub("", tensor)))
+
     def _for_device(self) -> dict[str, Array]:
         tensors = self.tensors.items()
         return {
@@ -100,12 +125,12 @@ class Engine:
         }
 
     def _from_device(self) -> dict[str, Array]:
-        tensors = self.tensors.items()
+        tensors = [item for item in self.tensors.items() if self._is_on_device(item[1][0])]
         arrays = {
             name: np.empty(self._variables[name].shape, element) for name, (_, element) in tensors
         }
         self.driver.read_weights({tensor: IArray(arrays[name]) for name, (tensor, _) in tensors})
-        return arrays
+        return {name: arrays.get(name, self._variables[name]) for name in self.tensors}
 
 
 def _words(value: Any) -> list[str]:

@@ -70,6 +70,10 @@ class TrainingEngine(Engine):
     def _steps(self) -> int:
         return int(self._variables[STEPS])
 
+    def abandon(self) -> tuple[set[str], str]:
+        self._variables[STEPS] = np.array(self._snapshot_step)
+        return set(), f"The weights are as they were after step {self._snapshot_step}."
+
     def _settings(self) -> dict[str, Any]:
         settings = {"accumulation": self._recipe.accumulation, "recompute": self._recipe.recompute}
         launch = sdk.poprun()

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include <poplar/exceptions.hpp>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -23,7 +24,6 @@ enum class SyncPattern { Full };
 
 struct error : std::runtime_error { using std::runtime_error::runtime_error; };
 struct memory_allocation_err : error { using error::error; };
-struct PoplarError : std::runtime_error { using std::runtime_error::runtime_error; };
 
 // `body` gets the backend, with the GIL held. What the backend raises becomes the SDK's exception.
 template <class Body> auto call(Body body) {
@@ -34,8 +34,17 @@ template <class Body> auto call(Body body) {
     const std::string message = py::str(raised.value());
     if (raised.matches(PyExc_MemoryError))
       throw memory_allocation_err(message);
+    const std::string type = py::str(raised.type().attr("__name__"));
+    if (type == "NeedsIpuReset")
+      throw poplar::recoverable_runtime_error(poplar::RecoveryAction::IPU_RESET, message);
+    if (type == "NeedsPartitionReset")
+      throw poplar::recoverable_runtime_error(poplar::RecoveryAction::PARTITION_RESET, message);
+    if (type == "Unrecoverable")
+      throw poplar::unrecoverable_runtime_error(message);
+    if (type == "InvalidOption")
+      throw poplar::invalid_option(message);
     if (raised.matches(PyExc_OSError))
-      throw PoplarError(message);
+      throw poplar::poplar_error(message);
     throw error(message);
   }
 }
@@ -117,6 +126,7 @@ struct DeviceManager {
   }
   Device tryAcquireAvailableDevice(int ipus) { return wrap(invoke<int>("try_acquire", ipus)); }
   Device tryAcquireDeviceById(int id) { return wrap(invoke<int>("try_acquire_by_id", id)); }
+  Device createOfflineIPUDevice(const Strings &options) { return wrap(invoke<int>("create_offline", options)); }
   Device createIpuModelDevice(const Strings &options) { return wrap(invoke<int>("create_ipu_model", options)); }
 };
 

@@ -8,7 +8,14 @@ namespace popart {
 
 struct Session {
   virtual ~Session() = default;
-  void prepareDevice() { invoke("session", id, "prepare"); }
+  void prepareDevice(bool loadEngine = true) {
+    invoke("session", id, "prepare");
+    if (loadEngine)
+      loadEngineAndConnectStreams();
+  }
+  void setDeviceInfo(std::shared_ptr<DeviceInfo> device) { invoke("set_device", id, device->id); }
+  void loadEngineAndConnectStreams() { invoke("session", id, "load"); }
+  bool hasInfo(TensorId name) const { return invoke<bool>("has_info", id, name); }
   void weightsFromHost() { invoke("session", id, "weights_from_host"); }
   void weightsToHost() { invoke("session", id, "weights_to_host"); }
   void readWeights(const WeightsIO &io) { invoke("session", id, "read_weights", io.buffers); }
