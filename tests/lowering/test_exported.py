@@ -59,7 +59,8 @@ def test_every_graphcore_operator(precision, tmp_path):
     compiled = assert_matches(model, feeds, precision=precision, tolerance=2e-3)
     graph = check_round_trip(compiled, feeds, tmp_path / "exported.onnx", tolerance=0)
     own = {name for name, operator in OPERATORS.items() if operator.domain == GRAPHCORE}
-    assert {node.op_type for node in graph.node if node.domain} == own - {"CopyVarUpdate"}
+    own -= {"CopyVarUpdate", "Detach"}  # only graphs with state, or for training, have these
+    assert {node.op_type for node in graph.node if node.domain} == own
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
