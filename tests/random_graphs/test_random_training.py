@@ -33,8 +33,10 @@ def check(seed):
     for name, before in weights.items():
         direction = np.sign(normal(*before.shape))
         left, right = one_sided_slopes(loss, weights, {name: direction}, STEP)
+        # A jump that is centred here, as Sign's at 0, shows only in a step of another size.
+        farther = np.mean(one_sided_slopes(loss, weights, {name: direction}, 2 * STEP))
         allowed = rounding + 0.02 * min(abs(left), abs(right))
-        if abs(left - right) < allowed:  # otherwise there is a kink or a jump here
+        if np.ptp([left, right, farther]) < allowed:  # otherwise there is a kink or a jump here
             slope = np.vdot(np.float64(before) - trainer.weights[name], direction)
             assert slope == pytest.approx((left + right) / 2, abs=allowed), name
             compared += 1
