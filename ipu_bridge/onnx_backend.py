@@ -22,6 +22,8 @@ from ipu_bridge.interface.signature import TensorSpec
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
+_DEVICES = {"CPU": "simulator", "IPU": "ipu"}
+
 
 class PreparedModel(BackendRep):
     def __init__(self, source: onnx.ModelProto, options: Mapping[str, Any]) -> None:
@@ -66,7 +68,7 @@ class IpuBackend(Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.partition(":")[0] in ("CPU", "IPU")
+        return device.partition(":")[0] in _DEVICES
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
@@ -74,8 +76,7 @@ class IpuBackend(Backend):
         if not cls.supports_device(device):
             raise DeviceError(f"The device must be 'CPU' (the simulator) or 'IPU'; got {device!r}.")
         options = {key: value for key, value in kwargs.items() if key not in ("rtol", "atol")}
-        kind = "ipu" if device.startswith("IPU") else "simulator"
-        return PreparedModel(model, {**options, "device": kind})
+        return PreparedModel(model, {**options, "device": _DEVICES[device.partition(":")[0]]})
 
     @classmethod
     def run_node(

@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ipu_bridge import onnx_backend
 from ipu_bridge.base.options import DEVICES
 from ipu_bridge.runtime import devices
 
@@ -18,8 +19,15 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    text = "run the models of every test here; skips without the Poplar SDK"
+    text = "run the models of every test here; an error if it is missing"
     parser.addoption("--device", default="simulator", choices=DEVICES[1:], help=text)
+
+
+def pytest_configure(config):
+    kind = config.getoption("--device")
+    finding = next(finding for finding in devices.survey() if finding.kind == kind)
+    if not finding.available:
+        raise pytest.UsageError(f"--device {kind} is not available: {finding.detail}.")
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +36,8 @@ def device_under_test(request, monkeypatch):
     kind, choose = request.config.getoption("--device"), devices.choose
     if request.node.get_closest_marker("own_device"):
         return
-    if not next(finding for finding in devices.survey() if finding.kind == kind).available:
-        pytest.skip(f"no {kind} here")
+    # ONNX's backend interface knows only "CPU" and "IPU", and the node tests ask for the first.
+    monkeypatch.setitem(onnx_backend._DEVICES, "CPU", kind)
     monkeypatch.setattr(
         devices, "choose", lambda asked, *more: choose(kind if asked == "auto" else asked, *more)
     )

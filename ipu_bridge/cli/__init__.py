@@ -13,10 +13,10 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from ipu_bridge.cli import check, compile, convert, devices, report, run, serve
+from ipu_bridge.cli import check, compile, convert, devices, report, run, selftest, serve
 from ipu_bridge.errors import Error, InternalError
 
-_COMMANDS = (run, compile, convert, check, report, serve, devices)
+_COMMANDS = (run, compile, convert, check, report, serve, devices, selftest)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,1 @@
+"""The checks that `ipu-bridge selftest` runs on a device."""
