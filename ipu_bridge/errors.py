@@ -32,6 +32,10 @@ class StoppedOnData(DeviceError):
     """A run stopped because of its inputs' values; the device is fine."""
 
 
+class BadIndex(InputError, StoppedOnData):
+    """An input holds an index that is outside its axis. It is an error of both kinds."""
+
+
 class TrainingError(Error, RuntimeError):
     """Training cannot go on: the loss is not finite, or another process is gone."""
 

@@ -15,6 +15,7 @@ from ipu_bridge.dialect.values import dtype
 from ipu_bridge.executable.executable import Segment, Variant
 from ipu_bridge.executable.ports import to_device
 from ipu_bridge.interface.rows import Step, joined_shape
+from ipu_bridge.runtime.indices import with_index_checks
 from ipu_bridge.runtime.session import Session
 
 _log = logging.getLogger("ipu_bridge")
@@ -24,7 +25,7 @@ _log = logging.getLogger("ipu_bridge")
 def load_variant(session: Session, variant: Variant, shares_constants: bool = False) -> Step:
     """The result takes inputs that have already been checked against the signature."""
     (segment,) = variant.segments
-    step = session.load(segment, shares_constants)
+    step = with_index_checks(segment, session.load(segment, shares_constants))
     on_host = [spec.dtype for spec in (*segment.ports.inputs, *segment.ports.outputs)]
     on_device = list(map(dtype, (*segment.streamed_inputs, *segment.streamed_outputs)))
     return step if on_host == on_device else _Converting(segment, step)

@@ -13,6 +13,8 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import BOOL, I64
 from ipu_bridge.dialect import traversal
+from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.operators import INDICES, OPERATORS
 from ipu_bridge.dialect.values import constant, dims, dtype
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering import schemas
@@ -61,6 +63,23 @@ def _described(item: Item) -> str:
     return "no value" if item is None else f"the shape {dims(item)}"
 
 
+def _call_if(g: Context, taken: ir.Value, body: ir.Graph, inputs: Sequence[Item]) -> list[Item]:
+    """Lower a body that the source runs only if `taken`. Otherwise it must not stop the run."""
+    if constant(taken) is not None:
+        return g.call(body, inputs)
+    last = g.graph[-1] if len(g.graph) else None
+    results, guard = g.call(body, inputs), Builder(g.graph)
+    for node in list(itertools.takewhile(lambda node: node is not last, reversed(g.graph))):
+        for index, value in enumerate(node.inputs):
+            if value is None or constant(value) is not None or dtype(value).kind == "f":
+                continue
+            is_divisor = index == 1 and node.op_type in ("Div", "Mod")
+            if is_divisor or OPERATORS[node.op_type].role(index) == INDICES:
+                guard.move_before(node)
+                node.replace_input_with(index, guard.where(taken, value, int(is_divisor)))
+    return results
+
+
 @rule("If")
 def if_(
     g: Context, condition: ir.Value, *, then_branch: ir.Graph, else_branch: ir.Graph
@@ -68,7 +87,9 @@ def if_(
     condition = g.reshape(condition, [])
     if (known := constant(condition)) is not None:
         return tuple(g.call(then_branch if known else else_branch, []))
-    pairs = enumerate(zip(g.call(then_branch, []), g.call(else_branch, []), strict=True))
+    if_true = _call_if(g, condition, then_branch, [])
+    if_false = _call_if(g, g.op("Not", condition), else_branch, [])
+    pairs = enumerate(zip(if_true, if_false, strict=True))
     return tuple(_select(g, condition, *pair) if g.wants(i) else None for i, pair in pairs)
 
 
@@ -96,7 +117,7 @@ def loop(
             raise NeedsConstant(running, "condition, which decides the number of trips,")
         if trip == most or (trip == 1 and endless and not _can_stop(body)):
             raise _too_long("unbounded" if limit is None else f"{limit:,}")
-        outputs = g.call(body, [_trip_number(g, body, trip), condition, *state])
+        outputs = _call_if(g, running, body, [_trip_number(g, body, trip), condition, *state])
         (condition,), state = tensors(outputs[:1]), outputs[1 : 1 + carried]
         rows.append(tensors(outputs[1 + carried :]))
         if masked:
