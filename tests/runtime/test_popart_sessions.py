@@ -99,6 +99,12 @@ class TestPruning:
         assert_close(ipu_bridge.compile(source)(X, X), -X)
         assert pod.sessions[0].pruned == {"unused"}
 
+    def test_state_that_nothing_reads_is_still_updated(self, pod):
+        source = parse("g (float[2, 4] x, float[2, 4] h) => (y, next) { next = Abs(x) y = Neg(x) }")
+        model = ipu_bridge.compile(source, **STATE)
+        assert_close(model(X), -X)
+        assert_close(model.read_state()["h"], abs(X))
+
     def test_a_variable_that_popart_drops_stays_on_the_host(self, pod, monkeypatch):
         monkeypatch.setattr(backend.Session, "_pruned", lambda self: {"v"})
         with Trainer(net(), loss="mse", optimizer=ipu_bridge.Adam(0.1)) as learner:

@@ -83,7 +83,8 @@ class Engine:
                 segment, model, list(self._outputs), handle, fields, optimizer
             )
         # PopART prunes what no result depends on, and then knows nothing of it.
-        names = [*self._inputs, *(tensor for tensor, _ in self.tensors.values())]
+        # State is never among them: its update keeps it, so its absence must stay an error.
+        names = [*self._inputs, *(value.name for value in segment.trained.values())]
         self._pruned = {name for name in names if not self.driver.has_tensor(name or "")}
 
     def run(self, inputs: Sequence[IArray]) -> list[Array]:
