@@ -56,8 +56,7 @@ def generate_for_training(seed):
     """A model whose output is "loss", a random sum of some of its results, and its feeds."""
     g = Draft(seed, opsets()[seed % len(opsets())])
     wanted = g.between(MIN_NODES, MAX_NODES)
-    shape = g.shape(g.between(1, 4), empty=0)
-    g.op("Mul", g.input(g.numbers(shape)), g.const(g.numbers(shape), F32))
+    g.attempt(training_steps.weighted_input, MAX_NODES)
     while len(g.nodes) < wanted:
         step = g.one_of(*training_steps.STEPS if g.chance(0.3) else _STEPS)
         g.attempt(training_steps.if_differentiable(step), MAX_NODES)

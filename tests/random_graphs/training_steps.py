@@ -47,6 +47,11 @@ def _use_some(g, results):
             g.op("Tanh", y)
 
 
+def weighted_input(g):
+    shape = g.shape(g.between(1, 4), empty=0)
+    g.op("Mul", g.input(g.numbers(shape)), g.const(g.numbers(shape), F32))
+
+
 def router(g):
     x = g.pick("f", range(1, 5), filled=True)
     need(g.opset >= 10)
