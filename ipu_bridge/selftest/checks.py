@@ -136,7 +136,7 @@ def _stored(cases: Sequence[Case], where: Where, precision: str) -> list[Tensors
     names, found = [spec.name for spec in variant.signature.outputs], list[Tensors]()
     for each in (where, SIMULATOR):
         device = devices.choose(each["device"], each.get("timeout", DEFAULT_TIMEOUT))
-        with contextlib.closing(open_session(device)) as session:
+        with contextlib.closing(open_session(device, {})) as session:
             results = load_variant(session, variant)(list(map(IArray, feeds.values())))
         found.append(dict(zip(names, results, strict=True)))
     return found
