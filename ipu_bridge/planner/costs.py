@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ipu_bridge.planner.constants import Constants
-from ipu_bridge.planner.kernels import Kernel, Lookup, Loop, Map, Pool, Product, Reduction
+from ipu_bridge.planner.kernels import Kernel, Lookup, Loop, Map, Pool, Product, Reduction, Sorting
 from ipu_bridge.planner.products import Machine, candidates
 from ipu_bridge.planner.targets import EXCHANGE_BYTES_PER_CYCLE, VECTOR_BYTES
 
@@ -67,6 +67,8 @@ class CostModel:
                 return Cost._make([*(cycles * times for cycles in once[:3]), *once[3:]])
             case Lookup():
                 return self._lookup(kernel)
+            case Sorting():
+                return self._sorting(kernel)
 
     def _tiles_for(self, size: float) -> int:
         return min(self.target.tiles, math.ceil(size / _LEAST_BYTES_PER_TILE))
@@ -143,6 +145,20 @@ class CostModel:
             received * c.operand_buffers,
             tiles,
         )
+
+    def _sorting(self, kernel: Sorting) -> Cost:
+        """Each pass moves keys and positions, a word each, to the tiles that compare them."""
+        c, element = self.constants, 2 * _WORD
+        compute, exchange, sync = 0.0, 0.0, c.launch
+        for elements in kernel.passes():
+            tiles = self._tiles_for(elements * element)
+            on_tile = elements * element / tiles
+            compute += on_tile * c.stream / _WORD  # pairs are compared one at a time
+            exchange += on_tile * c.operand_exchange / EXCHANGE_BYTES_PER_CYCLE
+            sync += self._phase(tiles)
+        whole = kernel.rows * kernel.length * element
+        tiles = self._tiles_for(whole)
+        return Cost(compute, exchange, sync, 2 * whole / tiles, tiles)  # before and after a move
 
     def _lookup(self, kernel: Lookup) -> Cost:
         """The columns are spread over the tiles. Spare tiles split the rows or the indices."""

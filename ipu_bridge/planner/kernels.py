@@ -68,12 +68,34 @@ class Lookup(NamedTuple):
     is_update: bool = False
 
 
+class Sorting(NamedTuple):
+    """PopLibs' bitonic network, which finds the first `kept` of each row's `length` elements."""
+
+    rows: int
+    length: int
+    kept: int
+
+    def passes(self) -> list[int]:
+        """The elements that each pass compares.
+
+        Runs of `kept` elements are sorted first. Each later merge of two runs drops one of them.
+        """
+        run_levels, levels = (self.kept - 1).bit_length(), (self.length - 1).bit_length()
+        length = self.length
+        lengths = [length] * (run_levels * (run_levels + 1) // 2)
+        for _ in range(run_levels, levels):
+            halved = max(self.kept, math.ceil(length / 2))
+            lengths += [length, *[halved] * run_levels]
+            length = halved
+        return [self.rows * length for length in lengths]
+
+
 class Loop(NamedTuple):
     body: tuple[Kernel, ...]
     times: int
 
 
-Kernel = Product | Map | Reduction | Pool | Lookup | Loop
+Kernel = Product | Map | Reduction | Pool | Lookup | Sorting | Loop
 
 
 def distinct(kernels: Sequence[Kernel]) -> dict[Kernel, None]:
@@ -121,8 +143,8 @@ def forward_kernels(node: ir.Node) -> list[Kernel]:
             moments = Reduction(2 * size(x), size(node.outputs[1]), itemsize)
             return [moments, _map("Add", y, x), _map("Mul", y, y), _map("Affine", y, y)]
         case KernelKind.SORT:
-            length = size(x) // size(y) * dims(y)[attributes(node)["axis"]]
-            return [Reduction(size(x), size(x), itemsize)] * math.ceil(math.log2(length + 1))
+            axis = attributes(node)["axis"]
+            return [Sorting(size(x) // dims(x)[axis], dims(x)[axis], dims(y)[axis])]
         case KernelKind.GATHER:
             return [_lookup(node)]
         case KernelKind.SCATTER:
@@ -160,8 +182,8 @@ def backward_kernels(node: ir.Node, wanted: Collection[int]) -> list[Kernel]:
         case KernelKind.NORMALIZATION:
             kernels = forward_kernels(node)
             return [*kernels, *kernels[:2]]  # the scale and the bias need sums of their own
-        case KernelKind.SORT:
-            return forward_kernels(node)[:1]
+        case KernelKind.SORT:  # each result's gradient is scattered back within its row
+            return [Lookup(size(y), size(x), itemsize, is_update=True)]
     raise NotImplementedError(
         f"The planner has no cost for the gradient of {node.op_type}, of kind {operator.kernel}."
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.planner.costs import Cost, CostModel
-from ipu_bridge.planner.kernels import Map, Product, distinct
+from ipu_bridge.planner.kernels import Map, Product, Sorting, distinct
 from ipu_bridge.planner.liveness import allocate, lifetimes, live_bytes
 from ipu_bridge.planner.steps import Buffer, Step
 
@@ -47,7 +47,8 @@ def code_bytes(step: Step, model: CostModel) -> Iterator[tuple[Hashable, float]]
         share, kind = model.of(kernel).tiles / all_tiles, type(kernel).__name__
         exchanges = 0.25 if isinstance(kernel, Map) else 1
         yield (kind, kernel), c.code_per_kernel * exchanges  # idle tiles join in too
-        yield (step, kind, kernel), c.code_per_call * exchanges
+        calls = len(kernel.passes()) if isinstance(kernel, Sorting) else 1
+        yield (step, kind, kernel), c.code_per_call * exchanges * calls
         if isinstance(kernel, Product):
             variant = (
                 kernel.itemsize,
