@@ -101,14 +101,15 @@ def _first_fault(
 ) -> tuple[ir.Node, _Use] | None:
     for node, uses, compute, attrs in nodes:
         for use in uses:
-            if known[use.indices].min() < 0 or known[use.indices].max() >= use.size:
+            indices = known.get(use.indices)
+            if indices is not None and (indices.min() < 0 or indices.max() >= use.size):
                 return node, use
-        if compute:
+        if compute and all(value in known for value in operands(node)):
             try:
                 with np.errstate(all="ignore"):
                     results = compute(*(v and known[v] for v in node.inputs), **attrs)
-            except Refusal:  # a division by zero, which is the device's to report
-                return None
+            except Refusal:  # a division by zero, so only its results go unchecked
+                continue
             results = results if isinstance(results, list) else [results]
             for value, result in zip(node.outputs, results, strict=True):
                 known[value] = np.asarray(result).astype(dtype(value), copy=False)

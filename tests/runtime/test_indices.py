@@ -38,6 +38,13 @@ def test_a_bad_index_never_reaches_the_device(body, bad, pod):
     assert pod.sessions[0].calls.count("run") == 1
 
 
+def test_a_division_by_zero_hides_no_bad_index():
+    body = "d = Div(five, z) e = Add(d, one) a = Gather(table, e) b = Gather(table, ids)"
+    source = parse(f"g (int64[2] z, int64[2] ids) => (a, b) {{ {body} }}", **WEIGHTS)
+    with pytest.raises(ipu_bridge.InputError, match="input 'ids'"):
+        ipu_bridge.compile(source)(np.array([0, 0]), np.array([0, 9]))
+
+
 def test_every_micro_batch_of_a_saved_model_is_checked(tmp_path):
     source = parse("g (int64[N] ids) => (y) { y = Gather(table, ids) }", **WEIGHTS)
     ipu_bridge.compile(source, batch_size=2, batches_per_step=2).save(tmp_path / "m.ipub")
