@@ -28,6 +28,8 @@ void translate(std::exception_ptr thrown) {
     throw;
   } catch (const InputError &error) {
     raise("InputError", error.what());
+  } catch (const OptionError &error) {
+    raise("OptionError", error.what());
   } catch (const popart::memory_allocation_err &error) {
     raise("DeviceError", std::string("The model does not fit the IPU's memory. `ipu-bridge report` or "
                                      "model.report() shows what takes it, and what would help. "

@@ -13,7 +13,7 @@ template <class Field> void assign(Field &field, const Words &words) {
   std::istringstream text(words.at(0));
   text.imbue(std::locale::classic());
   if (!(text >> std::boolalpha >> field))
-    throw std::invalid_argument("an option cannot hold the value " + words.at(0));
+    throw std::invalid_argument("it cannot hold the value " + words.at(0));
 }
 
 void assign(std::string &field, const Words &words) { field = words.at(0); }
@@ -37,7 +37,7 @@ template <class Item> void assign(std::vector<Item> &field, const Words &words) 
 template <class Enum> void choose(Enum &field, const std::map<std::string, Enum> &values, const Words &words) {
   const auto found = values.find(words.at(0));
   if (found == values.end())
-    throw std::invalid_argument("an option has no value " + words.at(0));
+    throw std::invalid_argument("it has no value " + words.at(0));
   field = found->second;
 }
 
@@ -63,7 +63,7 @@ template <class Enum> void choose(Enum &field, const std::map<std::string, Enum>
   OPTION(group.minElementsForOffChip) \
   OPTION(group.minElementsForReplicatedTensorSharding)
 
-void setOption(popart::SessionOptions &options, const std::string &name, const Words &words) {
+static void setField(popart::SessionOptions &options, const std::string &name, const Words &words) {
   OPTION(logDir)
   OPTION(dotChecks)
   OPTION(firstDotOp)
@@ -195,7 +195,15 @@ void setOption(popart::SessionOptions &options, const std::string &name, const W
   TENSOR_LOCATION(weightTensorLocationSettings)
   TENSOR_LOCATION(optimizerStateTensorLocationSettings)
   TENSOR_LOCATION(accumulatorTensorLocationSettings)
-  throw std::invalid_argument("PopART has no option " + name);
+  throw std::invalid_argument("PopART has no such option");
+}
+
+void setOption(popart::SessionOptions &options, const std::string &name, const Words &words) {
+  try {
+    setField(options, name, words);
+  } catch (const std::invalid_argument &error) {
+    throw OptionError("popart_options: cannot set " + name + ": " + error.what() + ".");
+  }
 }
 
 } // namespace ipu_bridge

@@ -55,6 +55,7 @@ def test_every_field_reaches_the_session(pod):
         ({"lstmOptions": "x"}, "a dict"),
         ({"lstmOptions": {"a": None}}, "a string"),
         ({"replicatedGraphCount": 2}, "Use replicas"),
+        ({"accumulationAndReplicationReductionType": "Sum"}, "takes the mean gradient"),
         ({"convolutionOptions": {"partialsType": "half"}}, "Use partials"),
         ({"engineOptions": {"debug.instrument": True}}, "Use engine_options"),
         ({1: 2}, "a name"),
@@ -64,6 +65,11 @@ def test_every_field_reaches_the_session(pod):
 def test_bad_options_are_refused_without_an_sdk(given, message):
     with pytest.raises(OptionError, match=message):
         ipu_bridge.compile(MODEL, device="simulator", popart_options=given)
+
+
+def test_a_number_too_large_for_its_field_names_the_option(pod):
+    with pytest.raises(OptionError, match="cannot set numIOTiles: it cannot hold"):
+        ipu_bridge.compile(MODEL, popart_options={"numIOTiles": 2**40})(X)
 
 
 def test_engine_options_are_checked_by_poplar(pod):
