@@ -35,6 +35,15 @@ void adaptOptions(const OptimizerSettings &settings, popart::SessionOptions &opt
     schedule = popart::AccumulateOuterFragmentSchedule::Scheduler;
 }
 
+popart::Patterns patternsFor(const OptimizerSettings &settings) {
+  popart::Patterns patterns;
+  // With two weights, this pattern moves the sum of their norms into the loop that accumulates
+  // their gradients, and the schedule then has a cycle.
+  if (settings.maxGradientNorm)
+    patterns.enablePattern("SumToAdd", false);
+  return patterns;
+}
+
 void bindOptimizer(py::module_ &module) {
   py::class_<OptimizerSettings>(module, "OptimizerSettings")
       .def(py::init<std::string, decltype(OptimizerSettings::values), std::optional<float>>());

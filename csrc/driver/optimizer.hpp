@@ -7,6 +7,7 @@
 #include <utility>
 
 #include <popart/optimizer.hpp>
+#include <popart/patterns/patterns.hpp>
 #include <popart/sessionoptions.hpp>
 
 namespace ipu_bridge {
@@ -21,5 +22,8 @@ std::unique_ptr<popart::Optimizer> makeOptimizer(const OptimizerSettings &settin
 
 // Sets the session options that the optimizer's arithmetic depends on.
 void adaptOptions(const OptimizerSettings &settings, popart::SessionOptions &options);
+
+// PopART's default patterns, but for those that break this optimizer.
+popart::Patterns patternsFor(const OptimizerSettings &settings);
 
 } // namespace ipu_bridge

@@ -50,7 +50,8 @@ Session::Session(const std::string &model, const std::vector<std::string> &ancho
   if (optimizer) {
     adaptOptions(*optimizer, options);
     auto training = popart::TrainingSession::createFromOnnxModel(
-        model, flow, anchors.at(0), *makeOptimizer(*optimizer), device, shapes, options);
+        model, flow, anchors.at(0), *makeOptimizer(*optimizer), device, shapes, options,
+        patternsFor(*optimizer));
     training_ = training.get();
     session_ = std::move(training);
   } else {

@@ -16,7 +16,7 @@ from tests.popart_double.session import Session, need, view
 
 
 class TrainingSession(Session):
-    def __init__(self, machine, model, flow, device, options, loss, optimizer):
+    def __init__(self, machine, model, flow, device, options, loss, optimizer, patterns):
         self.loss, self.optimizer = loss, optimizer
         self.is_distributed = options["enableDistributedReplicatedGraphs"]
         self.accumulation = options["accumulationFactor"]
@@ -32,6 +32,12 @@ class TrainingSession(Session):
             "Incompatible accumulateOuterFragmentSchedule used with gradient clipping",
         )
         super().__init__(machine, model, flow, device, options)
+        # The Add that replaces a Sum of two norms loses its execution context.
+        sums_two_norms = optimizer[2] and len(self.micro_batch.trained) == 2
+        need(
+            not (sums_two_norms and self.accumulation > 1 and patterns.get("SumToAdd", True)),
+            "there is a cycle in the Graph",
+        )
 
     def _variables(self):
         found, optimizer = super()._variables(), Optimizer(self.optimizer, self.post_divisor)

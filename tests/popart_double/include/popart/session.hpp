@@ -1,5 +1,6 @@
 #pragma once
 
+#include "patterns/patterns.hpp"
 #include <popart/sessionoptions.hpp> // written by session_options.py
 
 #include "optimizer.hpp"
@@ -46,8 +47,9 @@ struct InferenceSession : Session {
 struct TrainingSession : Session {
   static auto createFromOnnxModel(const std::string &model, const DataFlow &flow, const TensorId &loss,
                                   const Optimizer &optimizer, std::shared_ptr<DeviceInfo> device,
-                                  const InputShapeInfo &, const SessionOptions &options) {
-    return create<TrainingSession>(model, flow, *device, options, loss, optimizer.fields);
+                                  const InputShapeInfo &, const SessionOptions &options,
+                                  const Patterns &patterns) {
+    return create<TrainingSession>(model, flow, *device, options, loss, optimizer.fields, patterns.enabled);
   }
   void updateOptimizerFromHost(const Optimizer *optimizer) { invoke("session", id, "update_optimizer", optimizer->fields); }
 };
