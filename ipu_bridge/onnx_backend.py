@@ -16,7 +16,7 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from ipu_bridge.api.compiling import compile
 from ipu_bridge.api.model import Model
-from ipu_bridge.errors import CompileError, DeviceError
+from ipu_bridge.errors import CompileError, DeviceError, InputError
 from ipu_bridge.interface.arguments import in_order
 from ipu_bridge.interface.signature import TensorSpec
 
@@ -60,7 +60,11 @@ class PreparedModel(BackendRep):
 
     def _by_name(self, inputs: Any) -> dict[str, Any]:
         specs = [TensorSpec(name, None, None) for name in self._names]
-        return dict(zip(self._names, in_order(specs, inputs), strict=True))
+        try:
+            return dict(zip(self._names, in_order(specs, inputs), strict=True))
+        except InputError:
+            given = list(inputs) if isinstance(inputs, Mapping) else "too few or too many"
+            raise InputError(f"Got {given} inputs; the model takes {self._names}.") from None
 
 
 class IpuBackend(Backend):

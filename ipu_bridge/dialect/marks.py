@@ -58,6 +58,8 @@ ORIGINS = Mark[ir.Node, tuple[Origin, ...]]("origins")
 STOPS_GRADIENT = Mark[ir.Node, bool]("stops_gradient")
 # A BatchNormalization that uses its running statistics even in training.
 GLOBAL_STATISTICS = Mark[ir.Node, bool]("global_statistics")
+# A Gather whose source, such as an embedding, refuses negative indices where ONNX wraps them.
+REFUSES_NEGATIVES = Mark[ir.Node, bool]("refuses_negatives")
 # An initializer that the format itself calls a parameter.
 PARAMETER = Mark[ir.Value, Literal["learnt", "frozen"]]("parameter")
 # A value inside the translation of one source operator, which the user has no name for.

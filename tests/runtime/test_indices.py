@@ -73,3 +73,11 @@ def test_only_a_branch_that_is_taken_can_stop_a_run(risky, device):
     model = assert_matches(source, {"i": np.array(5), "c": np.array(False)}, device=device)
     with pytest.raises(ipu_bridge.DeviceError):
         model(np.array(5), np.array(True))
+
+
+def test_an_embedding_does_not_count_from_the_end():
+    import paddle
+
+    model = ipu_bridge.compile(paddle.nn.Embedding(5, 2), example_inputs=np.array([0, 4]))
+    with pytest.raises(ipu_bridge.InputError, match="from -1 to 0"):
+        model(np.array([0, -1]))

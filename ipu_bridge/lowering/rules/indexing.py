@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import I32, I64, Array, Dims
+from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.builder import Builder, wrap_axis
 from ipu_bridge.dialect.operators import DATA, MOVEMENT, OPERATORS, POSITION_OUTPUTS
 from ipu_bridge.dialect.values import constant, dims, dtype, rank
@@ -158,6 +159,8 @@ def element_axis(x: ir.Value, indices: ir.Value, axis: int) -> int:
 
 @rule("Gather")
 def gather(g: Context, x: ir.Value, indices: ir.Value, *, axis: int = 0) -> ir.Value:
+    if marks.REFUSES_NEGATIVES.get(g.node) and constant(indices) is None:
+        return g.gather(x, indices, axis)
     return take(g, x, indices, axis)
 
 

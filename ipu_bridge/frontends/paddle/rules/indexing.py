@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import I64
-from ipu_bridge.dialect import values
+from ipu_bridge.dialect import marks, values
 from ipu_bridge.dialect.builder import wrap_axis
 from ipu_bridge.dialect.values import rank
 from ipu_bridge.frontends.paddle.emitter import Emitter, Ints
@@ -156,6 +156,8 @@ def embedding(
         ids, table = (table, ids) if values.dtype(ids).kind == "f" else (ids, table)
         ids = g.op("Squeeze", ids, [-1])
     rows = g.op("Gather", table, ids)
+    if lookup := rows.producer():
+        marks.REFUSES_NEGATIVES.set(lookup, True)
     if padding_idx == -1:
         return rows
     return g.op("Where", g.unsqueeze(g.op("Equal", ids, padding_idx), [-1]), 0, rows)
