@@ -85,7 +85,7 @@ def build_variant(source: Source, request: Request, shapes: Mapping[str, Dims]) 
     feeding = state.feeding_outputs(model.graph, request) if request.state else {}
     if feeding:
         results = options.outputs or [value.name or "" for value in model.graph.outputs]
-        options = replace(options, outputs=(*results, *feeding.values()))
+        options = replace(options, outputs=(*results, *feeding.values()), state=feeding)
     dump = dump_folder(request, shapes)
     lowered = lower(model, shapes, request.constants, options, None, largest_weight(options), dump)
     graph, ports = lowered.model.graph, Signature.of_ports(lowered.inputs, lowered.outputs)

@@ -23,7 +23,7 @@ from ipu_bridge.lowering.invariants import check_invariants
 from ipu_bridge.lowering.passes import fusion
 from ipu_bridge.lowering.passes.accuracy import accurate_forms
 from ipu_bridge.lowering.passes.cleanup import merge_duplicates, remove_dead_nodes
-from ipu_bridge.lowering.passes.half import to_half
+from ipu_bridge.lowering.passes.half import choose_precision
 from ipu_bridge.lowering.passes.legalize import legalize
 from ipu_bridge.lowering.passes.naming import finalize_names, locate_layers
 from ipu_bridge.lowering.passes.narrow import narrow
@@ -66,7 +66,13 @@ def _passes(
     options: Options, training: Training | None, largest_weight: int | None, output_names: list[str]
 ) -> list[Pass]:
     """Every pass that follows `specialize`, in order."""
-    halve = functools.partial(to_half, keep=options.keep_fp32)
+    to_half = functools.partial(
+        choose_precision,
+        halve=options.precision == "fp16",
+        keep=options.keep_fp32,
+        state=options.state,
+        output_names=output_names,
+    )
     split = functools.partial(split_large_weights, limit=largest_weight or 0)
     differentiated = training is not None and not training.evaluating
     return [
@@ -82,7 +88,8 @@ def _passes(
         # Tied weights become one tensor now, because a conversion would make two copies.
         Pass("merge_duplicates", merge_duplicates),
         Pass("narrow", narrow),
-        Pass("to_half", halve, enabled=options.precision == "fp16"),
+        # Under "fp32" this only protects what the source itself has in half precision.
+        Pass("to_half", to_half),
         # The dtype that each operator meets is known only after those two conversions.
         Pass("legalize", legalize),
         # Which kernels lose accuracy depends on the dtypes that legalize has settled.

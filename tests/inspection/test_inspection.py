@@ -23,12 +23,12 @@ def planted(fault):
             lines, x = [*lines, fault], "faulty"
     body = "\n".join(lines)
     text = f"g (float[4, 8] x) => (float[4, 8] {x}) {{ {body} }}"
-    return parse(text, big=[60.0], offset=[500.0], **weights)
+    eye = np.eye(8, dtype=np.float32)
+    return parse(text, up=eye * 1024, down=eye / 1024, offset=[500.0], **weights)
 
 
-OVERFLOW = planted("""[gain] a = Mul(t9, big)
-    [blow_up] e = Exp(a) [shifted] s = Add(e, big)
-    [back] l = Log(s) [shrink] faulty = Div(l, big)""")
+OVERFLOW = planted("""[gain] a = MatMul(t9, up) [blow_up] e = MatMul(a, up)
+    [back] l = MatMul(e, down) [shrink] faulty = MatMul(l, down)""")
 CANCELLATION = planted("""[lift] a = Add(t9, offset)
     [absolute] b = Abs(a) [drop] faulty = Sub(b, offset)""")
 

@@ -70,3 +70,71 @@ def test_16_bit_models(element, precision):
     assert_close(y.astype(np.float32), expected, float(ml_dtypes.finfo(element).eps))
     is_half = name == "float16" or precision == "fp16"
     assert weight_dtypes(compiled) == {"float16" if is_half else "float32"}
+
+
+BOTH_PRECISIONS = pytest.mark.parametrize("precision", ["fp32", "fp16"])
+
+
+def float32_ops(compiled):
+    nodes = [node for node in lowered_graph(compiled) if node.op_type != "Cast"]
+    return [node.op_type for node in nodes if dtype(node.outputs[0]) == np.float32]
+
+
+@BOTH_PRECISIONS
+@pytest.mark.parametrize(
+    ("body", "kept"),
+    [
+        ("y = ReduceSum(c)", ["ReduceSum"]),
+        ("a = Add(c, far)  b = Sub(a, far)  y = Tanh(b)", ["Add", "Sub", "Tanh"]),
+        ("m = MatMul(c, w)  h = Cast<to=10>(m)  y = Tanh(h)", ["Gemm"]),
+    ],
+)
+def test_a_half_models_own_float32_part_is_kept(body, kept, precision):
+    text = f"g (float16[1,6400] x) => (y) {{ c = Cast<to=1>(x)  {body} }}"
+    source = parse(text, far=normal(6400) + 3000, w=normal(6400, 2) / 1000)
+    feeds = {"x": np.full((1, 6400), 20, np.float16)}
+    compiled = assert_matches(source, feeds, tolerance=1e-3, precision=precision)
+    assert float32_ops(compiled) == kept
+
+
+def test_a_float32_model_that_rounds_one_value_is_still_converted():
+    text = "g (float[2,8] x) => (y) { h = Cast<to=10>(x)  f = Cast<to=1>(h)  y = MatMul(f, w) }"
+    source = parse(text, w=normal(8, 8))
+    compiled = assert_matches(source, {"x": normal(2, 8)}, tolerance=2e-3, precision="fp16")
+    assert float32_ops(compiled) == []
+
+
+@BOTH_PRECISIONS
+def test_a_half_models_sum_of_squares_is_protected(precision):
+    text = """g (float16[4,64] x) => (y) {
+        p = Pow(x, two)  v = ReduceMean(p, last)  a = Add(v, eps)  s = Sqrt(a)  n = Div(x, s)
+        y = MatMul(n, w) }"""
+    x, w = normal(4, 64).astype(np.float16), normal(64, 8).astype(np.float16)
+    x[:, 3] = 800
+    source = parse(text, two=np.float16(2), last=[-1], eps=np.float16(1e-5), w=w)
+    compiled = ipu_bridge.compile(source, precision=precision)
+    wide = x.astype(np.float32)
+    expected = wide / np.sqrt(np.mean(wide**2, -1, keepdims=True)) @ w.astype(np.float32)
+    assert_close(compiled(x).astype(np.float32), expected, 2e-3)
+    assert "Gemm" not in float32_ops(compiled)
+
+
+@BOTH_PRECISIONS
+def test_a_half_models_rotary_angles_are_not_rounded(precision):
+    text = "g (int64[3,1] at) => (y) { p = Cast<to=10>(at)  a = Mul(p, rates)  y = Sin(a) }"
+    rates, at = np.float16([[1, 0.3162]]), np.array([[777], [4097], [100_000]])
+    compiled = ipu_bridge.compile(parse(text, rates=rates), precision=precision)
+    assert_close(compiled(at).astype(np.float64), np.sin(at * rates.astype(np.float64)), 4e-3)
+    assert dtype(lowered_graph(compiled).outputs[0]) == np.float16
+
+
+@BOTH_PRECISIONS
+def test_keep_fp32_lifts_layers_of_a_half_model(precision):
+    text = """g (float16[1,8] x) => (y) {
+        [up] a = MatMul(x, large)  [down] b = MatMul(a, small)  y = Neg(b) }"""
+    eye = np.eye(8, dtype=np.float16)
+    source = parse(text, large=eye * 512, small=eye / 512)
+    compiled = ipu_bridge.compile(source, precision=precision, keep_fp32=["up", "down"])
+    x = np.full((1, 8), 1000, np.float16)
+    np.testing.assert_array_equal(compiled(x), -x, strict=True)
+    assert float32_ops(compiled) == ["Gemm", "Gemm"]

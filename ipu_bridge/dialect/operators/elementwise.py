@@ -143,7 +143,7 @@ def _elementwise(
         axes=axis_rules.broadcasting,
         gradient=gradient,
         results=results,
-        numerics=numerics | Numerics.CARRIES_INTEGERS,
+        numerics=numerics,
         carries_infinity=results is not Results.BOUNDED,
         in_place=True,
         pure=True,
@@ -235,50 +235,52 @@ def _slow_binary(
 _EXACT, _BOUNDED = Results.EXACT, Results.BOUNDED
 _NO_OVERFLOW, _MAY_OVERFLOW = Results.NO_OVERFLOW, Results.MAY_OVERFLOW
 _PLAIN, _ORDERS, _MASKS = Numerics.NONE, Numerics.ORDERS, Numerics.PASSES_MASKS
-_MAGNITUDE, _NEAR_ZERO = Numerics.KEEPS_MAGNITUDE, Numerics.SENSITIVE_NEAR_ZERO
+_MAGNITUDE, _NEAR_ZERO = Numerics.KEEPS_MAGNITUDE, Numerics.POLE_AT_ZERO
+_NEAR_ONE, _PERIODIC = Numerics.POLE_AT_ONE, Numerics.PERIODIC
+_ROUNDS, _COMPARES = Numerics.ROUNDS, Numerics.COMPARES
 _ONLY_F32 = frozenset({F32})
 _ALPHA = {"alpha": float}
 
 OPERATORS = {
-    "Acos": _function(_MAY_OVERFLOW, _PLAIN, None),
-    "Acosh": _function(_MAY_OVERFLOW, _PLAIN, None),
-    "Asin": _function(_MAY_OVERFLOW, _PLAIN, None),
+    "Acos": _function(_MAY_OVERFLOW, _NEAR_ONE, None),
+    "Acosh": _function(_MAY_OVERFLOW, _NEAR_ONE, None),
+    "Asin": _function(_MAY_OVERFLOW, _NEAR_ONE, None),
     "Asinh": _function(_MAY_OVERFLOW, _PLAIN, None),
     "Atan": _function(_MAY_OVERFLOW, _PLAIN, None),
-    "Atanh": _function(_MAY_OVERFLOW, _PLAIN, None),
+    "Atanh": _function(_MAY_OVERFLOW, _NEAR_ONE, None),
     "Cosh": _function(_MAY_OVERFLOW, _PLAIN, None),
     "Sinh": _function(_MAY_OVERFLOW, _PLAIN, None),
-    "Tan": _function(_MAY_OVERFLOW, _PLAIN, None),
-    "Softplus": _function(_MAY_OVERFLOW, _PLAIN, None),
+    "Tan": _function(_MAY_OVERFLOW, _PERIODIC, None),
+    "Softplus": _function(_MAY_OVERFLOW, _MAGNITUDE, None),
     "Erf": _function(_BOUNDED, _PLAIN, None),
     "Sigmoid": _function(_BOUNDED, _PLAIN, None),
     "Softsign": _function(_BOUNDED, _PLAIN, None),
     "Tanh": _function(_BOUNDED, _PLAIN, None),
-    "Cos": _function(_BOUNDED, _PLAIN, np.cos),
-    "Sin": _function(_BOUNDED, _PLAIN, np.sin),
+    "Cos": _function(_BOUNDED, _PERIODIC, np.cos),
+    "Sin": _function(_BOUNDED, _PERIODIC, np.sin),
     "Exp": _function(_MAY_OVERFLOW, _PLAIN, np.exp),
     "Log": _function(_NO_OVERFLOW, _NEAR_ZERO, np.log),
     "Expm1": _function(_MAY_OVERFLOW, _PLAIN, np.expm1, domain=GRAPHCORE, standard=_expm1),
-    "Log1p": _function(_NO_OVERFLOW, _PLAIN, np.log1p, domain=GRAPHCORE, standard=_log1p),
+    "Log1p": _function(_NO_OVERFLOW, _NEAR_ONE, np.log1p, domain=GRAPHCORE, standard=_log1p),
     "Reciprocal": _function(_MAY_OVERFLOW, _MAGNITUDE | _NEAR_ZERO, np.reciprocal),
     "Sqrt": _function(_NO_OVERFLOW, _MAGNITUDE | _NEAR_ZERO, np.sqrt),
-    "Elu": _function(_MAY_OVERFLOW, _PLAIN, None, attributes=_ALPHA),
-    "Selu": _function(_MAY_OVERFLOW, _PLAIN, None, attributes={**_ALPHA, "gamma": float}),
-    "Gelu": _function(_NO_OVERFLOW, _PLAIN, None, domain=GRAPHCORE, standard=_tanh_gelu),
-    "GeluErf": _function(_NO_OVERFLOW, _PLAIN, None, domain=GRAPHCORE, standard=_erf_gelu),
-    "Swish": _function(_NO_OVERFLOW, _PLAIN, None, domain=GRAPHCORE, standard=_swish),
+    "Elu": _function(_MAY_OVERFLOW, _MAGNITUDE, None, attributes=_ALPHA),
+    "Selu": _function(_MAY_OVERFLOW, _MAGNITUDE, None, attributes={**_ALPHA, "gamma": float}),
+    "Gelu": _function(_NO_OVERFLOW, _MAGNITUDE, None, domain=GRAPHCORE, standard=_tanh_gelu),
+    "GeluErf": _function(_NO_OVERFLOW, _MAGNITUDE, None, domain=GRAPHCORE, standard=_erf_gelu),
+    "Swish": _function(_NO_OVERFLOW, _MAGNITUDE, None, domain=GRAPHCORE, standard=_swish),
     "Div": _slow_binary(NUMBERS, _PLAIN, _divide),
-    "Mod": _slow_binary(NUMBERS, _NEAR_ZERO, _modulo, attributes={"fmod": FLAG}),
-    "Pow": _slow_binary(FLOATS, _MAGNITUDE | _NEAR_ZERO, np.power),
+    "Mod": _slow_binary(NUMBERS, _ROUNDS, _modulo, attributes={"fmod": FLAG}),
+    "Pow": _slow_binary(FLOATS, _MAGNITUDE, np.power),
     "Add": _piecewise_linear(NUMBERS, "dd", _MAY_OVERFLOW, _MAGNITUDE | _MASKS, np.add),
     "Sub": _piecewise_linear(NUMBERS, "dd", _MAY_OVERFLOW, _MAGNITUDE | _MASKS, np.subtract),
     "Mul": _piecewise_linear(NUMBERS, "dd", _MAY_OVERFLOW, _MASKS, np.multiply),
     "Neg": _piecewise_linear(NUMBERS, "d", _EXACT, _MAGNITUDE | _MASKS, np.negative),
     "Abs": _piecewise_linear(NUMBERS, "d", _EXACT, _MAGNITUDE, np.abs),
     "Relu": _piecewise_linear(FLOATS, "d", _EXACT, _MAGNITUDE, _relu),
-    "LeakyRelu": _piecewise_linear(FLOATS, "d", _MAY_OVERFLOW, _PLAIN, None, attributes=_ALPHA),
+    "LeakyRelu": _piecewise_linear(FLOATS, "d", _MAY_OVERFLOW, _MAGNITUDE, None, attributes=_ALPHA),
     "ThresholdedRelu": _piecewise_linear(
-        FLOATS, "d", _MAY_OVERFLOW, _PLAIN, None, attributes=_ALPHA
+        FLOATS, "d", _MAY_OVERFLOW, _MAGNITUDE, None, attributes=_ALPHA
     ),
     "HardSigmoid": _piecewise_linear(
         FLOATS, "d", _BOUNDED, _PLAIN, None, attributes={**_ALPHA, "beta": float}
@@ -293,13 +295,13 @@ OPERATORS = {
     "Cast": _piecewise_linear(
         DEVICE_DTYPES, "d", _MAY_OVERFLOW, _MAGNITUDE | _MASKS, _cast, attributes={"to": int}
     ),
-    "Ceil": _step(FLOATS, _PLAIN, np.ceil),
-    "Floor": _step(FLOATS, _PLAIN, np.floor),
-    "NearbyInt": _step(FLOATS, _PLAIN, np.rint, domain=GRAPHCORE, standard=_round),
-    "Sign": _step(NUMBERS, _NEAR_ZERO, np.sign),
-    "Equal": _predicate(NUMBERS | {BOOL}, "dd", _NEAR_ZERO, np.equal),
-    "Less": _predicate(NUMBERS, "dd", _ORDERS | _NEAR_ZERO, np.less),
-    "Greater": _predicate(NUMBERS, "dd", _ORDERS | _NEAR_ZERO, np.greater),
+    "Ceil": _step(FLOATS, _ROUNDS, np.ceil),
+    "Floor": _step(FLOATS, _ROUNDS, np.floor),
+    "NearbyInt": _step(FLOATS, _ROUNDS, np.rint, domain=GRAPHCORE, standard=_round),
+    "Sign": _step(NUMBERS, _COMPARES, np.sign),
+    "Equal": _predicate(NUMBERS | {BOOL}, "dd", _COMPARES, np.equal),
+    "Less": _predicate(NUMBERS, "dd", _ORDERS | _COMPARES, np.less),
+    "Greater": _predicate(NUMBERS, "dd", _ORDERS | _COMPARES, np.greater),
     "IsNaN": _predicate(FLOATS, "d", _PLAIN, np.isnan),
     "IsInf": _predicate(_ONLY_F32, "d", _PLAIN, np.isinf),
     "Not": _logical("d", np.logical_not),

@@ -191,7 +191,7 @@ OPERATORS = {
         shapes=_global_pool_shape,
         kernel=KernelKind.REDUCTION,
         results=Results.EXACT,
-        numerics=Numerics.NONE,
+        numerics=Numerics.KEEPS_MAGNITUDE,
         carries_infinity=False,
     ),
     # Operands: the data, an empty roi, and scales. There is no `sizes`: PopART can round it down.
@@ -209,7 +209,7 @@ OPERATORS = {
         kernel=KernelKind.RESIZE,
         axes=axis_rules.same_position,
         results=Results.MAY_OVERFLOW,
-        numerics=Numerics.NONE,
+        numerics=Numerics.KEEPS_MAGNITUDE,
         carries_infinity=False,
     ),
 }

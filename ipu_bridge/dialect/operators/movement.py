@@ -189,7 +189,7 @@ def _movement(
         axes=axes,
         gradient=gradient,
         results=Results.EXACT,
-        numerics=Numerics.KEEPS_MAGNITUDE | Numerics.PASSES_MASKS | Numerics.CARRIES_INTEGERS,
+        numerics=Numerics.KEEPS_MAGNITUDE | Numerics.PASSES_MASKS,
         carries_infinity=True,
         in_place=False,
         pure=True,

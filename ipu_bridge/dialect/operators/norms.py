@@ -135,6 +135,7 @@ OPERATORS = {
         result_dtypes=(None, BOOL),
         standard=SAME_IN_ONNX,
         kernel=KernelKind.RANDOM,
+        numerics=Numerics.KEEPS_MAGNITUDE,
         axes=axis_rules.same_position,
         pure=False,
     ),

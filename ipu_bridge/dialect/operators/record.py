@@ -88,9 +88,12 @@ class Numerics(enum.Flag):
     ORDERS = enum.auto()  # it asks which element is larger, so signedness matters
     SUMS = enum.auto()  # it adds up many elements of one operand
     KEEPS_MAGNITUDE = enum.auto()  # a huge or tiny operand gives a huge or tiny result
-    SENSITIVE_NEAR_ZERO = enum.auto()  # a tiny operand and zero give very different results
+    POLE_AT_ZERO = enum.auto()  # a tiny operand and zero give very different results
+    POLE_AT_ONE = enum.auto()  # its slope has no bound near 1 or -1
+    PERIODIC = enum.auto()  # its operand is an angle, whose absolute error counts
+    ROUNDS = enum.auto()  # its result jumps at whole numbers, or at multiples of an operand
+    COMPARES = enum.auto()  # a result says only how elements compare, with each other or zero
     PASSES_MASKS = enum.auto()  # it is used on an attention mask on its way to a softmax
-    CARRIES_INTEGERS = enum.auto()  # it is used on positions and counts that are held as floats
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -154,17 +154,17 @@ _POSITION = _reduction(
     axes=axis_rules.along_axis,
     gradient=Gradient.NONE,
     results=Results.EXACT,
-    numerics=Numerics.ORDERS,
+    numerics=Numerics.ORDERS | Numerics.COMPARES,
     carries_infinity=False,
     in_place=False,
 )
-_SUM = Numerics.SUMS | Numerics.KEEPS_MAGNITUDE | Numerics.CARRIES_INTEGERS
+_SUM = Numerics.SUMS | Numerics.KEEPS_MAGNITUDE
 _EXTREME = Numerics.ORDERS | Numerics.KEEPS_MAGNITUDE
 
 OPERATORS = {
     "ReduceSum": _reduce(NUMBERS, Results.MAY_OVERFLOW, _SUM, np.sum),
     "ReduceMean": _reduce(FLOATS, Results.NO_OVERFLOW, _SUM, np.mean),
-    "ReduceProd": _reduce(NUMBERS, Results.MAY_OVERFLOW, Numerics.NONE, np.prod),
+    "ReduceProd": _reduce(NUMBERS, Results.MAY_OVERFLOW, Numerics.KEEPS_MAGNITUDE, np.prod),
     "ReduceMax": _reduce(NUMBERS, Results.EXACT, _EXTREME, np.max),
     "ReduceMin": _reduce(NUMBERS, Results.EXACT, _EXTREME, np.min),
     "ArgMax": _POSITION,
@@ -185,7 +185,7 @@ OPERATORS = {
         axes=axis_rules.along_axis,
         gradient=Gradient.RULE,
         results=Results.EXACT,
-        numerics=Numerics.ORDERS,
+        numerics=Numerics.ORDERS | Numerics.COMPARES | Numerics.KEEPS_MAGNITUDE,
         carries_infinity=True,
         in_place=False,
     ),
@@ -203,7 +203,7 @@ OPERATORS = {
         axes=axis_rules.along_axis,
         gradient=Gradient.RULE,
         results=Results.EXACT,
-        numerics=Numerics.ORDERS,
+        numerics=Numerics.ORDERS | Numerics.COMPARES | Numerics.KEEPS_MAGNITUDE,
         carries_infinity=True,
         in_place=False,
     ),
@@ -220,7 +220,7 @@ OPERATORS = {
         axes=axis_rules.accumulated,
         gradient=Gradient.RULE,
         results=Results.MAY_OVERFLOW,
-        numerics=Numerics.CARRIES_INTEGERS,
+        numerics=Numerics.SUMS | Numerics.KEEPS_MAGNITUDE,
         carries_infinity=True,
         in_place=False,
     ),
@@ -238,7 +238,7 @@ OPERATORS = {
         axes=axis_rules.scattered,
         gradient=Gradient.RULE,
         results=Results.MAY_OVERFLOW,
-        numerics=Numerics.NONE,
+        numerics=Numerics.KEEPS_MAGNITUDE,
         carries_infinity=False,
         in_place=False,
     ),

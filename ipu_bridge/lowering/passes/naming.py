@@ -15,7 +15,7 @@ from ipu_bridge.dialect.marks import Origin
 from ipu_bridge.dialect.names import UniqueNames
 from ipu_bridge.dialect.operators import RESERVED_NAME_PARTS
 from ipu_bridge.dialect.values import dims, dtype, operands, origins, source_names
-from ipu_bridge.lowering.passes.half_range import feeding_only_softmax
+from ipu_bridge.lowering.passes.half import feeding_only_softmax
 
 
 def finalize_names(graph: ir.Graph, outputs: Sequence[str]) -> None:

@@ -1,14 +1,15 @@
-"""Convert a graph's floats to half precision, with casts around the nodes that stay in float32."""
+"""Give each node its float dtype, with casts where half precision and float32 meet."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import F16, F32, DType
 from ipu_bridge.dialect.broadcasts import converted
 from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.marks import Origin
 from ipu_bridge.dialect.operators import DATA, MOVEMENT, OPERATORS, SIDE_RESULTS
 from ipu_bridge.dialect.rewrite import rewrite
 from ipu_bridge.dialect.values import (
@@ -20,25 +21,56 @@ from ipu_bridge.dialect.values import (
     origins,
     retype,
 )
-from ipu_bridge.lowering.passes.half_range import nodes_needing_range
+from ipu_bridge.lowering.passes.half.forward import data_operands
+from ipu_bridge.lowering.passes.half.regions import float32_nodes, has_half, is_half_source
 
 
-def to_half(graph: ir.Graph, keep: Collection[str] = ()) -> None:
-    """Convert to float16, except the nodes that need float32 or that `keep` names.
+def choose_precision(
+    graph: ir.Graph,
+    *,
+    halve: bool,
+    keep: Collection[str],
+    state: Mapping[str, str | int],
+    output_names: Sequence[str],
+) -> None:
+    """Give float32 to the nodes that need it or that `keep` names, and half precision to others.
 
-    `keep` holds names of source nodes, and operator types of the source or the dialect.
+    Without `halve`, and in a half-precision source, no node loses its float32. `keep` holds names
+    of source nodes, and operator types of the source or the dialect. `state` names the output that
+    feeds each input of the state.
     """
+    if not halve and not has_half(graph):
+        return
+    halve = halve and not is_half_source(graph)
     kept = frozenset(keep)
-    full = nodes_needing_range(graph)
-    for node in graph:
-        labels = {node.op_type, *(part for origin in origins(node) for part in origin)}
-        if is_pinned(node) or not kept.isdisjoint(labels):
-            full.add(node)
+    given = {node for node in graph if _is_given_float32(node, kept, halve)}
+    outputs: dict[str | int, ir.Value] = dict(zip(output_names, graph.outputs, strict=True))
+    carried = {
+        x: outputs[state[x.name]] for x in graph.inputs if x.name and state.get(x.name) in outputs
+    }
+    full = float32_nodes(graph, given, carried)
     conversion = _Conversion(full, _needed_in_float32(graph, full))
+    half_outputs = [index for index, value in enumerate(graph.outputs) if dtype(value) == F16]
     for value in graph.inputs:
-        if dtype(value) == F32 and value not in conversion.wanted:
+        if halve and dtype(value) == F32 and value not in conversion.wanted:
             retype(value, F16)
     rewrite(graph, conversion.node)
+    for index in half_outputs:
+        value = graph.outputs[index]
+        producer = value.producer()
+        g = Builder(graph, origins(producer) if producer else [Origin(value.name or "", "Cast")])
+        graph.outputs[index] = g.cast(value, F16)
+
+
+def _is_given_float32(node: ir.Node, kept: frozenset[str], halve: bool) -> bool:
+    """Whether the user, an operator's rule or the source has chosen float32 for the node."""
+    if kept and not kept.isdisjoint({node.op_type}.union(*origins(node))):
+        return True
+    if node.op_type == "Cast":
+        if dtype(node.outputs[0]) == F16:
+            return False
+        return is_pinned(node) or not halve
+    return is_pinned(node) or (not halve and dtype(data_operands(node)[0]) == F32)
 
 
 def _needed_in_float32(graph: ir.Graph, full: set[ir.Node]) -> set[ir.Value]:
@@ -91,9 +123,11 @@ class _Conversion:
 
     def _cast(self, node: ir.Node) -> ir.Value | None:
         (x,), (result,) = operands(node), node.outputs
-        if dtype(result) == F32 and node not in self._full and result not in self.wanted:
-            retype(result, F16)
-            node.attributes["to"] = ir.AttrInt64("to", onnx_code(F16))
+        if dtype(result).kind == "f":
+            stays = dtype(result) == F32 and result in self.wanted
+            element = F32 if stays or node in self._full else F16
+            retype(result, element)
+            node.attributes["to"] = ir.AttrInt64("to", onnx_code(element))
         return x if dtype(x) == dtype(result) else None
 
     def _as(self, g: Builder, value: ir.Value, element: DType) -> ir.Value:
