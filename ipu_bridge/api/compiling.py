@@ -20,6 +20,7 @@ from ipu_bridge.frontends.preprocess import Preprocess
 from ipu_bridge.frontends.reading import open_source
 from ipu_bridge.frontends.source import Source
 from ipu_bridge.inspection.auto_precision import settle_precision
+from ipu_bridge.inspection.half_accuracy import warn_if_half_drifts
 from ipu_bridge.runtime import devices
 from ipu_bridge.runtime.runner import Build
 
@@ -48,7 +49,8 @@ def compile(
         source: the path of an ONNX or TinyMaix file, or of a Paddle file, prefix or folder; ONNX as
             bytes or a ModelProto; a `paddle.nn.Layer`; or a `torch.nn.Module`.
         input_shapes: shapes by input name, to fix free dimensions.
-        example_inputs: tensors, in order or by name, whose shapes do the same.
+        example_inputs: tensors, in order or by name, whose shapes do the same. With "fp16", real
+            values are also used to compare the model with float32.
         constant_inputs: tensors by input name, built into the graph; they leave the signature.
         initial_state: tensors by input name, with which the state begins in place of zeros.
         preprocess: how uint8 images become the input, on the device; see `Preprocess`.
@@ -64,6 +66,7 @@ def compile(
         opened, checked, input_shapes, example_inputs, constant_inputs, initial_state, dump
     )
     executable, later = compile_known_shapes(opened, request)
+    warn_if_half_drifts(opened, request)
     model = Model(executable, chosen, later)
     chosen.announce()
     return model

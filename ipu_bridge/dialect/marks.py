@@ -23,6 +23,17 @@ class Origin(NamedTuple):
     op_type: str
 
 
+class WideOperation(NamedTuple):
+    """An integer operation that has 64 bits in the source. See `dialect.wide`."""
+
+    layer: Origin
+    op_type: str
+    attributes: dict[str, Any]
+    operands: tuple[str | Array, ...]  # a source name of a value, or a constant
+    dtype: str  # of the result, on the device
+    shape: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Mark(Generic[_Holder, _T]):
     """One kind of note, which a holder either has or lacks."""
@@ -87,5 +98,7 @@ STATISTIC = Mark[ir.Value, bool]("statistic")
 CLASSES = Mark[ir.Value, int]("classes")
 # The one number that fills a constant, or None if it has several. It is found once.
 UNIFORM = Mark[ir.Value, float | None]("uniform")
+# The operations whose results may not fit the 32 bits that they were narrowed to.
+WIDE_OPERATIONS = Mark[ir.Graph, list[WideOperation]]("wide_operations")
 # What the builders of one graph share. The type is private to the builder.
 BUILDER_CONSTANTS = Mark[ir.Graph, Any]("builder_constants")

@@ -8,23 +8,26 @@ whatever it can.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
-from ipu_bridge import _native
-from ipu_bridge.base.dtypes import HALF_MAX, Array
+from ipu_bridge.base.dtypes import HALF_MAX
 from ipu_bridge.compiler.request import Request
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.values import operands, origins
 from ipu_bridge.executable.executable import Variant
 from ipu_bridge.frontends.source import Source
-from ipu_bridge.inspection.errors import largest, relative_error
-from ipu_bridge.inspection.layer_outputs import LayerOutputs
-from ipu_bridge.inspection.trials import trial_of
-from ipu_bridge.runtime.loading import load_variant
+from ipu_bridge.inspection.errors import Deviation, largest, output_errors
+from ipu_bridge.inspection.layer_outputs import (
+    LayerOutputs,
+    Samples,
+    simulated_deviations,
+    simulated_outputs,
+)
+from ipu_bridge.inspection.trials import quietly, trial_of
 from ipu_bridge.runtime.simulator.session import SimulatorSession
 
 MAX_PRUNING_TRIALS = 48
@@ -43,10 +46,11 @@ def settle_precision(source: Source, request: Request) -> Request:
     def half_with(kept: Sequence[str]) -> dict[str, Any]:
         return {"precision": "fp16", "keep_fp32": (*options.keep_fp32, *kept)}
 
-    full = trial.variant(precision="fp32")
-    kept = _layers_to_keep(
-        full, lambda names: trial.variant(**half_with(names)), trial.sample, options.tolerance
-    )
+    with quietly():
+        full = trial.in_float32()
+        kept = _layers_to_keep(
+            full, lambda names: trial.variant(**half_with(names)), trial.samples, options.tolerance
+        )
     _log.info("Keeping %d of %d layers in float32: %s", len(kept), len(full.layers), kept)
     return request.with_options(**half_with(kept))
 
@@ -54,29 +58,25 @@ def settle_precision(source: Source, request: Request) -> Request:
 def _layers_to_keep(
     full: Variant,
     in_half: Callable[[Sequence[str]], Variant],
-    sample: Sequence[_native.IArray],
+    samples: Samples,
     tolerance: float,
 ) -> list[str]:
     """`full` is the model in float32; `in_half` compiles it with these layers kept."""
     graph = full.segments[0].model.graph
-    expected, reference = LayerOutputs(_every_value(full), SimulatorSession()).run(sample)
+    expected = simulated_outputs(full, samples)
 
     def passes(kept: Sequence[str]) -> bool:
         _progress.debug("trying %d layers in float32", len(kept))
-        results = load_variant(SimulatorSession(), in_half(kept))(sample)
-        return all(
-            relative_error(*pair) <= tolerance for pair in zip(results, expected, strict=True)
-        )
+        errors = output_errors(simulated_outputs(in_half(kept), samples), expected)
+        return max(errors, default=0) <= tolerance
 
     if passes([]):
         return []
-    needed = _out_of_range(
-        graph, {layer.value: x for layer, x in reference.items() if not layer.is_mask}
-    )
+    needed = _out_of_range(graph, _magnitudes(full, samples))
     if needed and passes(needed):
         return _pruned(needed, [], passes)
-    _, halves = LayerOutputs(in_half(needed), SimulatorSession()).run(sample)
-    ranked = [name for name in _by_added_error(full, reference, halves) if name not in needed]
+    deviations = simulated_deviations(in_half(needed), full, samples)
+    ranked = [name for name in _by_added_error(full, deviations) if name not in needed]
     count = 2
     while count < len(ranked) and not passes(needed + ranked[:count]):
         count *= 2
@@ -98,32 +98,37 @@ def _every_value(full: Variant) -> Variant:
     return replace(full, layers=(*full.layers, *inner))
 
 
+def _magnitudes(full: Variant, samples: Samples) -> dict[str, float]:
+    """The largest magnitude of each float value but masks, by its name."""
+    exposed = LayerOutputs(_every_value(full), SimulatorSession())
+    found: dict[str, float] = {}
+    for sample in samples:
+        for layer, data in exposed.run(sample)[1].items():
+            if data.dtype.kind == "f" and not layer.is_mask:
+                found[layer.value] = max(found.get(layer.value, 0), largest(data))
+    return found
+
+
 def _names(nodes: Iterable[ir.Node | None]) -> list[str]:
     return list(dict.fromkeys(origins(node)[0].name for node in nodes if node is not None))
 
 
-def _out_of_range(graph: ir.Graph, values: dict[str, Array]) -> list[str]:
+def _out_of_range(graph: ir.Graph, magnitudes: Mapping[str, float]) -> list[str]:
     """The layers that write or read a value near the end of half precision's range."""
     return _names(
         toucher
         for node in graph
         for value in node.outputs
-        if (data := values.get(value.name or "")) is not None
-        and data.dtype.kind == "f"
-        and largest(data) * _HEADROOM > HALF_MAX
+        if magnitudes.get(value.name or "", 0) * _HEADROOM > HALF_MAX
         for toucher in (node, *value.consumers())
     )
 
 
-def _by_added_error(
-    full: Variant, reference: dict[Layer, Array], halves: dict[Layer, Array]
-) -> list[str]:
+def _by_added_error(full: Variant, deviations: Mapping[Layer, Deviation]) -> list[str]:
     """Layers by the error that they add, each with those whose rounding it may only expose."""
-    by_tensor = {layer.tensor: array for layer, array in halves.items()}
+    by_tensor = {layer.tensor: min(found.error, 1e6) for layer, found in deviations.items()}
     measured = {
-        layer.value: min(relative_error(by_tensor[layer.tensor], wanted, layer.is_mask), 1e6)
-        for layer, wanted in reference.items()
-        if layer.tensor in by_tensor
+        layer.value: by_tensor[layer.tensor] for layer in full.layers if layer.tensor in by_tensor
     }
     errors: dict[ir.Value, float] = {}
     added: dict[ir.Node, float] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -16,9 +16,9 @@ from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.standard import quiet_session_options
 from ipu_bridge.frontends.source import Source
 from ipu_bridge.inspection.auto_precision import settle_precision
-from ipu_bridge.inspection.errors import largest, relative_error, saturates
+from ipu_bridge.inspection.errors import Deviation, layer_deviations
 from ipu_bridge.inspection.layer_outputs import LayerOutputs
-from ipu_bridge.inspection.trials import trial_of
+from ipu_bridge.inspection.trials import Trial, trial_of
 from ipu_bridge.runtime.devices import SIMULATOR, Device
 from ipu_bridge.runtime.runner import open_session
 
@@ -37,44 +37,44 @@ def check(source: Source, request: Request, device: Device) -> tuple[list[Compar
     """Each layer's error on the examples, and a description of what it was compared with."""
     trial = trial_of(source, settle_precision(source, request), "The check")
     with contextlib.closing(open_session(device, vars(request.options))) as session:
-        _, got = LayerOutputs(trial.variant(), session).run(trial.sample)
-    reference = "the source model, run by ONNX Runtime"
-    feeds = {**trial.feeds, **request.constants}
-    model = source.graph({name: x.shape for name, x in feeds.items()})
-    expected = _source_tensors(model, feeds, [layer.tensor for layer in got])
-    if expected is None:
-        reference = "the simulator in float32, since ONNX Runtime cannot run the source model"
-        full = LayerOutputs(trial.variant(precision="fp32"), open_session(SIMULATOR, {}))
-        expected = {layer.tensor: array for layer, array in full.run(trial.sample)[1].items()}
-    return _compare(got, expected, request.options.tolerance), reference
+        exposed = LayerOutputs(trial.variant(), session)
+
+        def compared(expected: Iterator[Mapping[str, Array]]) -> dict[Layer, Deviation]:
+            got = (exposed.run(sample)[1] for sample in trial.samples)
+            return layer_deviations(zip(got, expected, strict=True))
+
+        try:
+            reference = "the source model, run by ONNX Runtime"
+            found = compared(_source_tensors(trial, [x.tensor for x in exposed.variant.layers]))
+        except _NoSourceRun:
+            reference = "the simulator in float32, since ONNX Runtime cannot run the source model"
+            full = LayerOutputs(trial.in_float32(), open_session(SIMULATOR, {}))
+            found = compared(map(full.by_tensor, trial.samples))
+    tolerance = request.options.tolerance
+    return [_comparison(*pair, tolerance) for pair in found.items()], reference
 
 
-def _compare(
-    got: Mapping[Layer, Array], expected: Mapping[str, Array], tolerance: float
-) -> list[Comparison]:
-    """`expected` is by the source's tensor names."""
-    rows = []
-    for layer, array in got.items():
-        if (wanted := expected.get(layer.tensor)) is None:
-            continue
-        error = relative_error(array, wanted, layer.is_mask)
-        status = "ok" if error <= tolerance else "drifts"
-        if not layer.is_mask and saturates(array, wanted):
-            status = "overflows"
-        rows.append(Comparison(*layer[:3], error, largest(wanted), status))
-    return rows
+def _comparison(layer: Layer, deviation: Deviation, tolerance: float) -> Comparison:
+    status = "ok" if deviation.error <= tolerance else "drifts"
+    status = "overflows" if deviation.saturates else status
+    return Comparison(*layer[:3], deviation.error, deviation.largest, status)
 
 
-def _source_tensors(
-    source: ir.Model, inputs: Mapping[str, Array], names: Sequence[str]
-) -> dict[str, Array] | None:
-    """What ONNX Runtime gives for the source graph as it is, or None if it cannot run that."""
+class _NoSourceRun(Exception):
+    """ONNX Runtime cannot run the source."""
+
+
+def _source_tensors(trial: Trial, names: Sequence[str]) -> Iterator[dict[str, Array]]:
+    """What ONNX Runtime gives for the source graph as it is, for each micro-batch."""
+    every = [{**feeds, **trial.request.constants} for feeds in trial.feeds]
+    source = trial.source.graph({name: x.shape for name, x in every[0].items()})
     try:
         proto = ir.to_proto(source)
         del proto.graph.output[:]
         proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
         options = quiet_session_options(threads=0, optimize=False)
         session = ort.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
-        return dict(zip(names, session.run(list(names), dict(inputs)), strict=True))
-    except Exception:  # a newer opset, a missing kernel, over 2 GiB: they share no other base
-        return None
+        for feeds in every:
+            yield dict(zip(names, session.run(list(names), feeds), strict=True))
+    except Exception as error:  # a newer opset, a missing kernel, over 2 GiB: no other base
+        raise _NoSourceRun from error

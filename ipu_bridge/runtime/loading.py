@@ -9,7 +9,8 @@ from typing import cast
 import numpy as np
 
 from ipu_bridge.base.collector import rare_collections
-from ipu_bridge.base.dtypes import Array, Dims, DType
+from ipu_bridge.base.doubles import lost_in_float32
+from ipu_bridge.base.dtypes import F64, Array, Dims, DType
 from ipu_bridge.base.tensors import IArray
 from ipu_bridge.dialect.values import dtype
 from ipu_bridge.executable.executable import Segment, Variant
@@ -44,11 +45,9 @@ class _Converting:
         feeds = []
         for (position, name), element in self._feeds:
             feeds.append(to_device(inputs[position], name, element))
-            if feeds[-1].saturated and name not in self._warned_of:
+            if name not in self._warned_of and (loss := _loss(inputs[position], feeds[-1])):
                 self._warned_of.add(name)
-                _log.warning(
-                    "The input %r has values beyond half precision; they became ±65504.", name
-                )
+                _log.warning("The input %r %s.", name, loss)
         results = iter(self._step(feeds))
         return [
             np.empty(joined_shape(cast(Dims, spec.shape), self._count), spec.dtype)
@@ -56,3 +55,15 @@ class _Converting:
             else IArray(next(results)).astype(cast(DType, spec.dtype)).numpy()
             for spec in self._outputs
         ]
+
+
+def _loss(given: IArray, converted: IArray) -> str | None:
+    """What an input lost on its way to the device, beyond ordinary rounding."""
+    if converted.saturated:
+        return "has values beyond half precision; they became ±65504"
+    if given.dtype == F64 and (lost := lost_in_float32(given.numpy())):
+        return (
+            f"is float64, which the device lacks; even float32 changes it by up to {lost:.3g}. "
+            "Subtract any large offset on the host"
+        )
+    return None

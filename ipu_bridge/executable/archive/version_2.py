@@ -11,6 +11,9 @@ import numpy as np
 
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.popart_options import stored
+from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.marks import Origin, WideOperation
+from ipu_bridge.dialect.wide import MAY_WRAP, restore_wide_operations
 from ipu_bridge.executable.archive import version_1
 from ipu_bridge.executable.archive.container import Container
 from ipu_bridge.executable.archive.version_1 import Json
@@ -73,11 +76,30 @@ def _segment(container: Container, data: Json) -> Segment:
         pipelined=data["pipelined"],
         partials=data["partials"],
     )
+    model = container.graph(data["graph"])
+    for node, (name, op_type) in zip(model.graph, data["origins"], strict=True):
+        marks.ORIGINS.set(node, (Origin(name, op_type),))
+    operations = [_wide_operation(container, found) for found in data["wide_operations"]]
+    restore_wide_operations(model.graph, operations)
     return Segment(
-        model=container.graph(data["graph"]),
+        model=model,
         ports=version_1.signature(data["ports"]),
         placement=placement,
         state=tuple(data["state"]),
+    )
+
+
+def _wide_operation(container: Container, data: Json) -> WideOperation:
+    operands = (x if isinstance(x, str) else _variable(container, x) for x in data["operands"])
+    if data["op_type"] not in MAY_WRAP or data["dtype"] not in ("int32", "uint32"):
+        raise ValueError(f"{data['op_type']} in {data['dtype']} is no integer operation")
+    return WideOperation(
+        layer=Origin(*data["layer"]),
+        op_type=data["op_type"],
+        attributes=dict(data["attributes"]),
+        operands=tuple(operands),
+        dtype=data["dtype"],
+        shape=tuple(data["shape"]),
     )
 
 

@@ -8,12 +8,15 @@ import struct
 import zipfile
 from typing import IO, Any
 
+import onnx_ir as ir
 import xxhash
 
 from ipu_bridge.base import popart_options
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.files import StrPath, written_atomically
-from ipu_bridge.dialect.values import dims, stored
+from ipu_bridge.dialect.marks import WideOperation
+from ipu_bridge.dialect.values import dims, origins, stored
+from ipu_bridge.dialect.wide import wide_operations
 from ipu_bridge.executable.archive.container import LOCAL_HEADER, MANIFEST, WEIGHTS
 from ipu_bridge.executable.constants import as_bytes, digest
 from ipu_bridge.executable.executable import Entry, Executable, Segment, Variant
@@ -110,8 +113,8 @@ class _Contents:
         }
 
     def _segment(self, segment: Segment) -> dict[str, Any]:
-        proto = skeleton(segment.model)
-        for name, value in segment.model.graph.initializers.items():
+        graph, proto = segment.model.graph, skeleton(segment.model)
+        for name, value in graph.initializers.items():
             if (data := stored(value)) is not None:
                 tensor = proto.graph.initializer.add(
                     name=name, data_type=value.dtype, dims=dims(value)
@@ -123,5 +126,13 @@ class _Contents:
             "graph": member,
             "ports": segment.ports.to_json(),
             "state": segment.state,
+            "origins": [origins(node)[0] for node in graph],
+            "wide_operations": [self._wide_operation(*found) for found in wide_operations(graph)],
             **dataclasses.asdict(segment.placement),
         }
+
+    def _wide_operation(
+        self, operation: WideOperation, operands: list[ir.Value | Array]
+    ) -> dict[str, Any]:
+        described = [x.name if isinstance(x, ir.Value) else self._variable("", x) for x in operands]
+        return operation._asdict() | {"operands": described}

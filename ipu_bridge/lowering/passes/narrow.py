@@ -5,12 +5,15 @@ Operands that PopART only reads while building (shapes, axes, k) stay int64, as 
 
 from __future__ import annotations
 
+import logging
+
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.base.dtypes import F32, F64, I32, I64, NARROWER
+from ipu_bridge.base.doubles import lost_in_float32
+from ipu_bridge.base.dtypes import F32, F64, I32, I64, NARROWER, U64
 from ipu_bridge.dialect import marks
-from ipu_bridge.dialect.broadcasts import converted
+from ipu_bridge.dialect.broadcasts import converted, unrepeated
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.operators import (
     DATA,
@@ -26,14 +29,21 @@ from ipu_bridge.dialect.values import (
     constant,
     dtype,
     onnx_code,
+    operands,
     retype,
     source_names,
     stored,
 )
+from ipu_bridge.dialect.wide import MAY_WRAP, record_wide_operation
 from ipu_bridge.errors import CompileError, InputError, Problem, Refusal
+
+_log = logging.getLogger("ipu_bridge")
 
 
 def narrow(graph: ir.Graph) -> None:
+    results = (value for node in graph for value in node.outputs)
+    if any(dtype(value) == F64 for value in (*graph.inputs, *graph.outputs, *results)):
+        _log.info("The device has no float64, so the model computes in float32 instead.")
     for value in graph.inputs:
         retype(value, NARROWER.get(dtype(value), dtype(value)))
     narrowing = _Narrowing()
@@ -46,6 +56,12 @@ def narrow(graph: ir.Graph) -> None:
                 name = next(iter(source_names(value)), "")
                 problem = Problem(name, "output", refusal.cause, refusal.way_out)
                 raise CompileError([problem]) from None
+    if narrowing.losses:
+        _log.warning(
+            "The device has no float64, and float32 changes %s by up to %.3g. Compute that part on "
+            "the host.",
+            *narrowing.losses[0],
+        )
     rewrite(graph, _cast_positions)
 
 
@@ -54,6 +70,7 @@ class _Narrowing:
 
     def __init__(self) -> None:
         self._done: dict[ir.Value, ir.Value] = {}
+        self.losses: list[tuple[str, float]] = []  # a float64 constant, and how far it moved
 
     def constant(self, g: Builder, value: ir.Value) -> ir.Value:
         wide = stored(value)
@@ -66,12 +83,18 @@ class _Narrowing:
                     f"a constant does not fit the device's {element} ({str(error).rstrip('.')})",
                     "Compute that part on the host, or export it with smaller numbers.",
                 ) from None
+            if wide.dtype == F64 and (lost := lost_in_float32(unrepeated(wide))):
+                reader = (
+                    f"{g.origins[0].op_type} {g.origins[0].name!r}" if g.origins else "an output"
+                )
+                self.losses.append((f"a constant of {reader}", lost))
             self._done[value] = g.const(data, name=value.name)
             marks.copy_marks(value, self._done[value])
         return self._done.get(value, value)
 
     def node(self, g: Builder, node: ir.Node) -> ir.Value | None:
         operator = OPERATORS[node.op_type]
+        is_wide = dtype(node.outputs[0]) in (I64, U64)
         for value in node.outputs:
             retype(value, NARROWER.get(dtype(value), dtype(value)))
         for index, operand in enumerate(node.inputs):
@@ -90,7 +113,15 @@ class _Narrowing:
             node.attributes["to"] = ir.AttrInt64("to", onnx_code(element))
             if x is not None and dtype(x) == element:
                 return x
+        if is_wide and _may_wrap(node):
+            record_wide_operation(g.graph, node)
         return None
+
+
+def _may_wrap(node: ir.Node) -> bool:
+    if node.op_type == "Cast":
+        return not np.can_cast(dtype(operands(node)[0]), dtype(node.outputs[0]))
+    return node.op_type in MAY_WRAP
 
 
 def _clamped_bound(g: Builder, value: ir.Value, op_type: str) -> ir.Value:

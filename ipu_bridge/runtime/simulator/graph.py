@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
+import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array, DType
 from ipu_bridge.dialect.values import constant, dtype
+from ipu_bridge.dialect.wide import wide_operations
+from ipu_bridge.errors import StoppedOnData
 from ipu_bridge.executable.constants import SMALL_BYTES
 from ipu_bridge.executable.ports import as_held
 from ipu_bridge.runtime.simulator.translation import Translation, device_error, held
+from ipu_bridge.runtime.simulator.watch import Tripped, Watch
 
 Feeds = dict[str, Array]
 
@@ -36,8 +41,8 @@ class SharedConstants:
 class SimulatedGraph:
     """It is written piece by piece, then loaded once, and then run."""
 
-    def __init__(self, translation: Translation) -> None:
-        self.translation = translation
+    def __init__(self, kind: type[Translation], watch: Watch) -> None:
+        self.translation, self._watch = kind(watch), watch
         self.results: list[str] = []
         self.updates: dict[str, str] = {}  # for each variable that it replaces, the result
         self._reads: list[tuple[str, str, DType]] = []  # an input, its variable, and its dtype
@@ -53,12 +58,22 @@ class SimulatedGraph:
                 self._constants[self.translation.fed_constant(value)] = shared.of(data)
                 self._originals.append(data)
 
-    def add(self, nodes: Iterable[ir.Node]) -> None:
+    def add(self, nodes: Iterable[ir.Node], are_gradients: bool = False) -> None:
+        nodes = list(nodes)
+        self._watch.expect(nodes, are_gradients)
         for node in nodes:
             self.translation.node(node)
 
+    def add_graph(self, graph: ir.Graph) -> None:
+        """Add its nodes, and watch the integers that were narrowed in it."""
+        self.add(graph)
+        for operation, given in wide_operations(graph):
+            exact = self.translation.exact_result(operation, given)
+            self._watch.must_fit(operation.layer, exact, np.dtype(operation.dtype))
+
     def load(self) -> None:
-        self._wanted = [*self.results, *self.updates.values()]
+        self._own = len(self.results) + len(self.updates)
+        self._wanted = [*self.results, *self.updates.values(), *self._watch.outputs()]
         try:
             self._session = self.translation.out.session() if self._wanted else None
         except Exception as error:  # ONNX Runtime's errors share no other base
@@ -79,6 +94,29 @@ class SimulatedGraph:
         if self._constants:
             feeds |= self._constants
         try:
-            return self._session.run(self._wanted, feeds)
+            results = self._session.run(self._wanted, feeds)
         except Exception as error:
             raise device_error("run", error) from error
+        if len(results) > self._own:
+            self._watch.review(results[self._own :])
+            del results[self._own :]
+        return results
+
+
+class FallingBack:
+    """Runs a graph without variables under a tripwire, and under a watch once that has tripped."""
+
+    def __init__(self, quick: SimulatedGraph, watched: Callable[[], SimulatedGraph]) -> None:
+        self._graph, self._watched = quick, watched
+        self._is_quick, self._lock = True, threading.Lock()
+
+    def run_pure(self, feeds: Feeds) -> list[Array]:
+        if self._is_quick:
+            try:
+                return self._graph.run_pure(feeds)
+            except (Tripped, StoppedOnData):  # an infinity can also make a bad index
+                with self._lock:
+                    if self._is_quick:
+                        self._graph = self._watched()
+                        self._is_quick = False
+        return self._graph.run_pure(feeds)

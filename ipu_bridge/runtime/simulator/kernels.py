@@ -15,8 +15,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import F16, F32, HALF_MAX, I64
-from ipu_bridge.dialect.standard import StandardGraph
 from ipu_bridge.dialect.values import attributes, dims, dtype, operands
+from ipu_bridge.runtime.simulator.watch import Rounding, TrulyInfinite
 
 _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681, 1.05070102214813
 
@@ -24,8 +24,8 @@ _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681, 1.05070102214813
 class _Steps:
     """Writes one node's steps, each rounded to the node's dtype. Numbers become constants."""
 
-    def __init__(self, out: StandardGraph, node: ir.Node, may_be_infinite: bool) -> None:
-        self.out = out
+    def __init__(self, rounding: Rounding, node: ir.Node, may_be_infinite: bool) -> None:
+        self.out, self._rounding, self._node = rounding.out, rounding, node
         self.shape, self.result_shape = dims(operands(node)[0]), dims(node.outputs[0])
         self._is_half = dtype(node.outputs[0]) == F16
         self._may_be_infinite = may_be_infinite
@@ -41,24 +41,31 @@ class _Steps:
 
     def rounded(self, op_type: str, *inputs: str | float, **attrs: Any) -> str:
         """A step that cannot overflow, or whose overflow the next step saturates."""
-        return self._round(self.exact(op_type, *inputs, **attrs))
+        y = self.exact(op_type, *inputs, **attrs)
+        return self._rounding.rounded(y) if self._is_half else y
 
     def saturated(self, op_type: str, *inputs: str | float, **attrs: Any) -> str:
         y = self.exact(op_type, *inputs, **attrs)
         if not self._is_half:
             return y
-        clipped = self.exact("Clip", y, -HALF_MAX, HALF_MAX)
-        if self._may_be_infinite:
-            # Exp can overflow even float32 on a finite operand; that saturates too.
-            is_infinite = self.exact("IsInf", inputs[0] if op_type == "Exp" else y)
-            clipped = self.exact("Where", is_infinite, y, clipped)
-        return self._round(clipped)
+        infinite = self._truly_infinite(op_type, inputs[0], y)
+        return self._rounding.saturated(self._node, y, infinite, is_step=True)
+
+    def clamped(self, op_type: str, *inputs: str | float) -> str:
+        """A step that saturates in ordinary use, without harm to the result."""
+        y = self.exact(op_type, *inputs)
+        if not self._is_half:
+            return y
+        return self._rounding.clamped(y, self._truly_infinite(op_type, inputs[0], y))
 
     def last_axis(self) -> str:
         return self.out.ints([-1])
 
-    def _round(self, y: str) -> str:
-        return self.out.cast(self.out.cast(y, F16), F32) if self._is_half else y
+    def _truly_infinite(self, op_type: str, x: str | float, y: str) -> TrulyInfinite:
+        """Exp can overflow even float32 on a finite operand; that saturates too."""
+        if not self._may_be_infinite:
+            return None
+        return lambda: self.exact("IsInf", x if op_type == "Exp" else y)
 
 
 def _softmax(s: _Steps, x: str, *, axis: int) -> str:
@@ -91,7 +98,8 @@ def _group_norm(
     squares = s.exact("ReduceSumSquare", centred, s.last_axis())
     variance = s.exact("Div", squares, out.constant(size, F32))
     deviation = s.exact("Sqrt", s.exact("Add", variance, out.constant(epsilon, F32)))
-    normal = s.rounded("Mul", centred, s.saturated("Reciprocal", deviation))
+    # A constant row, as of padding, has a huge inverse deviation that only multiplies zeros.
+    normal = s.rounded("Mul", centred, s.clamped("Reciprocal", deviation))
     per_channel = [-1] + [1] * (len(s.shape) - 2)
     scaled = s.rounded("Mul", out.reshape(normal, s.shape), out.reshape(scale, per_channel))
     return s.saturated("Add", scaled, out.reshape(bias, per_channel))
@@ -132,7 +140,7 @@ def _softplus(s: _Steps, x: str) -> str:
 
 
 def _elu(s: _Steps, x: str, *, alpha: float = 1.0) -> str:
-    curve = s.saturated("Mul", s.rounded("Sub", s.saturated("Exp", x), 1), alpha)
+    curve = s.clamped("Mul", s.rounded("Sub", s.clamped("Exp", x), 1), alpha)
     # Less is false for the NaN of an infinite power times an alpha of 0.
     below = s.exact("Where", s.exact("Less", curve, 0), curve, 0)
     return s.rounded("Add", s.exact("Relu", x), below)
@@ -224,11 +232,12 @@ _IN_HALF: dict[str, _Kernel] = {
 
 
 def in_steps(
-    out: StandardGraph, node: ir.Node, inputs: Sequence[str], may_be_infinite: bool
+    rounding: Rounding, node: ir.Node, inputs: Sequence[str], may_be_infinite: bool
 ) -> list[str] | None:
     """Write a node as its kernel computes it, rounding included. None if it has no such steps."""
     kernels = _IN_HALF if dtype(node.outputs[0]) == F16 else _IN_ANY_DTYPE
     if node.op_type not in kernels:
         return None
-    results = kernels[node.op_type](_Steps(out, node, may_be_infinite), *inputs, **attributes(node))
+    steps = _Steps(rounding, node, may_be_infinite)
+    results = kernels[node.op_type](steps, *inputs, **attributes(node))
     return results if isinstance(results, list) else [results]

@@ -10,10 +10,11 @@ from ipu_bridge.base.tensors import IArray
 from ipu_bridge.dialect.values import dims
 from ipu_bridge.executable.executable import Segment, weight_variable
 from ipu_bridge.interface.rows import Step, joined, micro_batches
-from ipu_bridge.runtime.simulator.graph import SharedConstants, SimulatedGraph
+from ipu_bridge.runtime.simulator.graph import FallingBack, SharedConstants, SimulatedGraph
 from ipu_bridge.runtime.simulator.training import TrainingStep
 from ipu_bridge.runtime.simulator.training_translation import TrainingTranslation
 from ipu_bridge.runtime.simulator.translation import Translation
+from ipu_bridge.runtime.simulator.watch import Tripwire, Watch
 
 
 class SimulatorSession:
@@ -22,12 +23,17 @@ class SimulatorSession:
     def __init__(self) -> None:
         self._variables: dict[str, Array] = {}
         self._shared = SharedConstants()
+        self._warnings: set[str] = set()  # each is given once, for all shapes
 
     def load(self, segment: Segment, shares_constants: bool) -> Step:
         shared = self._shared if shares_constants else None
         if segment.gradients:
-            return TrainingStep(segment, segment.gradients, self._variables, shared)
-        return _inference_step(segment, self._variables, shared)
+            return TrainingStep(
+                segment, segment.gradients, self._variables, shared, Watch(self._warnings)
+            )
+        if segment.trained or segment.state:
+            return _step_with_variables(segment, self._variables, shared, Watch(self._warnings))
+        return _pure_step(segment, shared, self._warnings)
 
     def read(self, names: Collection[str]) -> dict[str, Array]:
         return {name: self._variables[name] for name in names}
@@ -39,25 +45,48 @@ class SimulatorSession:
         """There is no device to release."""
 
 
-def _inference_step(
-    segment: Segment, variables: dict[str, Array], shared: SharedConstants | None
-) -> Step:
-    trained, carried, count = segment.trained, segment.carried, segment.micro_batches
-    graph = SimulatedGraph(TrainingTranslation() if trained else Translation())
+def _loaded(
+    segment: Segment, shared: SharedConstants | None, watch: Watch
+) -> tuple[SimulatedGraph, list[str]]:
+    """The graph, and the names of its streamed inputs, which do not depend on the watch."""
+    trained, carried = segment.trained, segment.carried
+    graph = SimulatedGraph(TrainingTranslation if trained else Translation, watch)
     names = list(map(graph.translation.input, segment.streamed_inputs))
-    shapes = list(map(dims, segment.streamed_inputs))
     for name, value in trained.items():
         graph.read_variable(weight_variable(name), value)
     for name, (value, _) in carried.items():
         graph.read_variable(name, value)
     graph.share_constants(segment.model.graph, shared)
-    graph.add(segment.model.graph)
+    graph.add_graph(segment.model.graph)
     graph.results += map(graph.translation.output, segment.streamed_outputs)
     graph.updates = {name: graph.translation.output(new) for name, (_, new) in carried.items()}
     graph.load()
+    return graph, names
 
-    def pure_step(inputs: Sequence[IArray]) -> list[Array]:
-        return graph.run_pure(dict(zip(names, map(IArray.numpy, inputs), strict=True)))
+
+def _pure_step(segment: Segment, shared: SharedConstants | None, warnings: set[str]) -> Step:
+    tripwire = Tripwire(warnings)
+    graph, names = _loaded(segment, shared, tripwire)
+    run = graph.run_pure
+    if tripwire.is_set:
+        run = FallingBack(graph, lambda: _loaded(segment, shared, Watch(warnings))[0]).run_pure
+    shapes, count = list(map(dims, segment.streamed_inputs)), segment.micro_batches
+
+    def single_step(inputs: Sequence[IArray]) -> list[Array]:
+        return run(dict(zip(names, map(IArray.numpy, inputs), strict=True)))
+
+    def step(inputs: Sequence[IArray]) -> list[Array]:
+        batches = micro_batches(inputs, shapes, count)
+        return joined([run(dict(zip(names, arrays, strict=True))) for arrays in batches])
+
+    return single_step if count == 1 else step
+
+
+def _step_with_variables(
+    segment: Segment, variables: dict[str, Array], shared: SharedConstants | None, watch: Watch
+) -> Step:
+    graph, names = _loaded(segment, shared, watch)
+    shapes, count = list(map(dims, segment.streamed_inputs)), segment.micro_batches
 
     def step(inputs: Sequence[IArray]) -> list[Array]:
         """The state changes only if every micro-batch runs."""
@@ -69,4 +98,4 @@ def _inference_step(
         variables.update(updated)
         return results[0] if count == 1 else joined(results)
 
-    return step if trained or carried or count > 1 else pure_step
+    return step

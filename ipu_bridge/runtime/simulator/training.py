@@ -28,6 +28,7 @@ from ipu_bridge.runtime.processes import processes
 from ipu_bridge.runtime.session import diverged
 from ipu_bridge.runtime.simulator.graph import Feeds, SharedConstants, SimulatedGraph
 from ipu_bridge.runtime.simulator.training_translation import TrainingTranslation
+from ipu_bridge.runtime.simulator.watch import Watch
 
 Variables = dict[str, Array]
 
@@ -37,8 +38,8 @@ class _TrainingGraph(SimulatedGraph):
 
     translation: TrainingTranslation
 
-    def __init__(self, weights: Mapping[str, ir.Value]) -> None:
-        super().__init__(TrainingTranslation())
+    def __init__(self, weights: Mapping[str, ir.Value], watch: Watch) -> None:
+        super().__init__(TrainingTranslation, watch)
         self._weights = weights
         for name, value in weights.items():
             self.read_variable(weight_variable(name), value)
@@ -85,7 +86,7 @@ class Update:
     """The optimizer as a graph of its own, for gradients that were summed elsewhere."""
 
     def __init__(self, optimizer: Optimizer, weights: Mapping[str, ir.Value], share: float) -> None:
-        self._graph = graph = _TrainingGraph(weights)
+        self._graph = graph = _TrainingGraph(weights, Watch(set()))
         sums = {name: graph.new_input(dims(value)) for name, value in weights.items()}
         self._sums = [feed for _, feed in sums.values()]
         graph.add_update(optimizer, {name: value for name, (value, _) in sums.items()}, share)
@@ -108,17 +109,19 @@ class TrainingStep:
         gradients: Gradients,
         variables: Variables,
         shared: SharedConstants | None,
+        watch: Watch,
     ) -> None:
         graph, weights = segment.model.graph, segment.trained
         self._recipe, self._variables = gradients.recipe, variables
         self._shapes, self._count = list(map(dims, graph.inputs)), segment.micro_batches
         self._replicas = segment.placement.replicas
-        self._main = main = _TrainingGraph(weights)
+        self._main = main = _TrainingGraph(weights, watch)
         self._update: Update | None = None
         self._inputs = list(map(main.translation.input, graph.inputs))
         self._seed = main.translation.input(gradients.seed)
         main.share_constants(graph, shared)
-        main.add([*graph, *gradients.backward.nodes])
+        main.add_graph(graph)
+        main.add(gradients.backward.nodes, are_gradients=True)
         main.give(graph.outputs)
         optimizer, summed_batches = self._recipe.optimizer, self._count * processes().size
         share = 1 / (self._recipe.loss_scale * summed_batches)

@@ -11,13 +11,14 @@ from ipu_bridge.autodiff import gradient_operators
 from ipu_bridge.base.dtypes import BOOL, F16, F32, Array, Dims
 from ipu_bridge.dialect.values import attributes, dims, dtype, operands
 from ipu_bridge.runtime.simulator.translation import Translation
+from ipu_bridge.runtime.simulator.watch import Rounding
 
 
 class TrainingTranslation(Translation):
     """Variables are inputs so that they can change, and Dropout's masks so that they repeat."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, rounding: Rounding | None = None) -> None:
+        super().__init__(rounding)
         # It saves a step no time, and makes ONNX Runtime check the whole graph once more.
         self.out.unwanted_rewrites.append("GemmActivationFusion")
         self._masks: list[tuple[str, Dims, float]] = []

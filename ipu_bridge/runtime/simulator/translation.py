@@ -7,24 +7,20 @@ The kernels that round more than once are in `kernels`.
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge import _native
-from ipu_bridge.base.dtypes import F16, F32, HALF_MAX, I32, I64, Array, DType
+from ipu_bridge.base.dtypes import F16, F32, F64, I32, I64, Array, DType
+from ipu_bridge.dialect.marks import WideOperation
 from ipu_bridge.dialect.meanings import write_standard
-from ipu_bridge.dialect.operators import (
-    INDICES,
-    OPERATORS,
-    Results,
-    operators_where,
-    operators_with,
-)
+from ipu_bridge.dialect.operators import DATA, INDICES, OPERATORS, operators_where
 from ipu_bridge.dialect.operators.record import FLOATS
-from ipu_bridge.dialect.standard import StandardGraph
 from ipu_bridge.dialect.values import (
     attributes,
     constant,
@@ -37,8 +33,9 @@ from ipu_bridge.dialect.values import (
 )
 from ipu_bridge.errors import DeviceError, StoppedOnData
 from ipu_bridge.runtime.simulator import kernels
+from ipu_bridge.runtime.simulator.overflow import can_overflow
+from ipu_bridge.runtime.simulator.watch import Rounding
 
-_NEVER_OVERFLOW = operators_with(Results.BOUNDED) | operators_with(Results.NO_OVERFLOW)
 _CARRY_INFINITY = operators_where(lambda operator: operator.carries_infinity)
 
 
@@ -55,8 +52,9 @@ def device_error(action: str, error: Exception) -> DeviceError:
 class Translation:
     """Writes a dialect graph, node by node, as the standard graph that behaves like it."""
 
-    def __init__(self) -> None:
-        self.out = StandardGraph()
+    def __init__(self, rounding: Rounding | None = None) -> None:
+        self._rounding = rounding or Rounding()
+        self.out = self._rounding.out
         self._names: dict[ir.Value, str] = {}
         self._maybe_infinite: set[ir.Value] = set()
 
@@ -86,13 +84,26 @@ class Translation:
         attrs = attributes(node)
         if node.op_type == "Cast":
             attrs["to"] = onnx_code(_held_as(dtype(node.outputs[0])))
-        steps = kernels.in_steps(self.out, node, inputs, self._may_give_infinity(node))
+        steps = kernels.in_steps(self._rounding, node, inputs, self._may_give_infinity(node))
         results = steps or self._arithmetic(node, inputs, attrs)
         for value, name in zip(node.outputs, results, strict=False):
             if dtype(value).kind == "f" and self._may_give_infinity(node):
                 self._maybe_infinite.add(value)
             rounds = dtype(value) == F16 and not operator.exact and not steps
             self._names[value] = self._rounded(name, node, value) if rounds else name
+            if dtype(value) == F16:
+                self._rounding.written(value, self._names[value])
+
+    def exact_result(self, operation: WideOperation, given: Sequence[ir.Value | Array]) -> str:
+        """The result of a 64-bit integer operation in float64, where it does not wrap around."""
+        out, role = self.out, OPERATORS[operation.op_type].role
+        out.label = f"{operation.layer.op_type} {operation.layer.name!r}"
+        names = [self._name(x) if isinstance(x, ir.Value) else out.constant(x) for x in given]
+        inputs = [out.cast(name, F64) if role(i) == DATA else name for i, name in enumerate(names)]
+        if operation.op_type == "Cast":
+            return inputs[0]
+        shapes = [operation.shape]
+        return write_standard(out, operation.op_type, inputs, operation.attributes, shapes)[0]
 
     def _arithmetic(self, node: ir.Node, inputs: list[str], attrs: dict[str, Any]) -> list[str]:
         """int32 wraps around, also where ONNX Runtime's does not."""
@@ -151,15 +162,11 @@ class Translation:
         return data.size > 0 and bool(np.isinf(data).any())
 
     def _rounded(self, name: str, node: ir.Node, value: ir.Value) -> str:
-        out = self.out
-        if node.op_type not in _NEVER_OVERFLOW:
-            clipped = out.op(
-                "Clip", name, out.constant(-HALF_MAX, F32), out.constant(HALF_MAX, F32)
-            )
-            if value in self._maybe_infinite:
-                clipped = out.op("Where", self._truly_infinite(name, node), name, clipped)
-            name = clipped
-        return out.cast(out.cast(name, F16), F32)
+        if not can_overflow(node):
+            return self._rounding.rounded(name)
+        infinite = functools.partial(self._truly_infinite, name, node)
+        may_be_infinite = value in self._maybe_infinite
+        return self._rounding.saturated(node, name, infinite if may_be_infinite else None)
 
     def _truly_infinite(self, name: str, node: ir.Node) -> str:
         """Some operators can overflow even float32 on finite operands; that saturates too."""
