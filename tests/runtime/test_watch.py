@@ -50,10 +50,10 @@ def test_an_overflowing_product_is_named_once_for_all_buckets(is_saved, warnings
 @pytest.mark.parametrize(
     "after",
     [
-        *(f"y = {op}(a)" for op in ("Relu", "Sin", "Softsign", "Softmax", "Neg", "ReduceMax")),
+        *(f"y = {op}(a)" for op in ("Relu", "Abs", "Softsign", "Softmax", "Neg", "ReduceMax")),
         *(f"y = {op}(a)" for op in ("Gelu", "ReduceSum", "GlobalAveragePool", "Transpose")),
-        *(f"y = {op}(a, x)" for op in ("Add", "Sub", "Div", "Min", "MatMul", "Less")),
-        "y = Div(x, a)",
+        *(f"y = {op}(a, x)" for op in ("Add", "Sub", "Div", "Min", "MatMul")),
+        "y = Slice(a, zero, two, last)",
         "y = Mul(a, zeros)",
         'y = Gelu<approximate = "tanh">(a)',
         "s = Sigmoid(a) y = Mul(a, s)",
@@ -65,8 +65,9 @@ def test_an_overflowing_product_is_named_once_for_all_buckets(is_saved, warnings
 )
 def test_one_saturated_element_is_seen_whatever_follows(after, sign, warnings):
     weights = {"ones": [1.0] * 4, "zeros": [0.0, 1, 0, 0], "kernel": normal(1, 1, 1, 1) / 9}
+    cut = {"zero": [0], "two": [2], "last": [3]}
     text = f"g (float[1,1,4,4] x, float[4,4] w) => (y) {{ [big] a = MatMul(x, w) {after} }}"
-    model = compiled(text, weights | {"square": normal(4, 4) / 9}, precision="fp16")
+    model = compiled(text, weights | {"square": normal(4, 4) / 9} | cut, precision="fp16")
     x, w = normal(1, 1, 4, 4), np.diag(np.float32([1, 1, 300, 1]))
     model(x, w)
     assert not warnings()
@@ -120,14 +121,13 @@ def test_a_cube_may_saturate_where_tanh_flattens_it(cube, factor, is_harmless, w
 
 def test_a_stateful_call_is_watched_in_its_only_run(warnings, monkeypatch):
     monkeypatch.delattr(session, "FallingBack")
-    text = """g (float[1,2] x, float[1,2] h) => (y, next) {
-        [grow] next = MatMul(h, w) y = Add(next, x) }"""
-    options = {"state": {"h": "next"}, "initial_state": {"h": np.ones((1, 2), np.float32)}}
-    model = compiled(text, {"w": [[64.0, 0], [0, 2]]}, precision="fp16", **options)
-    x = np.zeros((1, 2), np.float32)
-    assert model(x).tolist() == [[64, 2]] and model(x).tolist() == [[4096, 4]]
+    text = """g (float[1,1] x, float[1,1] calls) => (y, next) {
+        [grow] y = MatMul(x, x) next = Add(calls, one) }"""
+    model = compiled(text, {"one": 1.0}, precision="fp16", state={"calls": "next"})
+    assert model(np.float32([[16]])) == 256
     assert not warnings()
-    assert model(x).tolist() == [[65504, 8]] and model(x).tolist() == [[65504, 16]]
+    assert model(np.float32([[300]])) == model(np.float32([[400]])) == 65504
+    assert model.read_state()["calls"] == 3
     (message,) = warnings()
     assert "'grow' saturated" in message
 
@@ -188,6 +188,16 @@ def test_a_64_bit_integer_that_wraps(
         model(np.array(wrapping, element))
     (message,) = warnings()
     assert "'wide' wrapped around" in message
+
+
+def test_a_transposed_integer_product_can_be_watched(warnings):
+    source = parse(
+        """g (int64[2,3,4] x) => (y) {
+        t = Transpose<perm = [0, 2, 1]>(x) s = Mul(t, t) y = MatMul(s, w) }""",
+        w=[[1], [-2], [3]],
+    )
+    assert_matches(source, {"x": np.arange(24).reshape(2, 3, 4)})
+    assert not warnings()
 
 
 def test_a_32_bit_integer_wraps_as_in_the_source(warnings):

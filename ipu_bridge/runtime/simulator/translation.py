@@ -19,7 +19,7 @@ from ipu_bridge import _native
 from ipu_bridge.base.dtypes import F16, F32, F64, I32, I64, Array, DType
 from ipu_bridge.dialect.marks import WideOperation
 from ipu_bridge.dialect.meanings import write_standard
-from ipu_bridge.dialect.operators import DATA, INDICES, OPERATORS, operators_where
+from ipu_bridge.dialect.operators import DATA, INDICES, MATRIX_PRODUCTS, OPERATORS, operators_where
 from ipu_bridge.dialect.operators.record import FLOATS
 from ipu_bridge.dialect.values import (
     attributes,
@@ -102,6 +102,9 @@ class Translation:
         inputs = [out.cast(name, F64) if role(i) == DATA else name for i, name in enumerate(names)]
         if operation.op_type == "Cast":
             return inputs[0]
+        if operation.op_type in MATRIX_PRODUCTS:
+            # This rewrite crashes the process on a shared Transpose before the Cast.
+            out.unwanted_rewrites.append("MatmulTransposeFusion")
         shapes = [operation.shape]
         return write_standard(out, operation.op_type, inputs, operation.attributes, shapes)[0]
 
