@@ -1,17 +1,23 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import ipu_bridge
+from ipu_bridge.lowering import pipeline
 from tests.support import assert_matches, normal, parse
 
 STEPS = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Max": np.maximum}
 
 
 def half(text, *inputs, **weights):
-    model = ipu_bridge.compile(parse(text, **weights), precision="fp16")
-    return model(*map(np.float32, inputs))
+    """Every node runs in half, even one that the lowering would raise to float32."""
+    weights = {name: np.float16(data) for name, data in weights.items()}
+    with mock.patch.object(pipeline, "choose_precision"):
+        model = ipu_bridge.compile(parse(text.replace("float[", "float16["), **weights))
+    return model(*map(np.float16, inputs))
 
 
 def test_every_operator_rounds():
