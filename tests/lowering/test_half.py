@@ -311,3 +311,10 @@ def test_training_differentiates_through_a_float32_region():
         losses[precision] = [trainer.step(x, target) for _ in range(4)]
     assert losses["fp32"][-1] < 0.95 * losses["fp32"][0]
     np.testing.assert_allclose(losses["fp16"], losses["fp32"], rtol=5e-3)
+
+
+def test_a_sum_of_rounded_activations_is_returned_whole():
+    text = """g (float[2] x, float[2] z) => (y) {
+        a = Tanh(x)  b = Tanh(z)  c = Mul(a, scale)  d = Mul(b, scale)  e = Floor(c)  f = Floor(d)
+        s = Add(e, f)  t = Add(s, s)  u = Add(t, t)  y = Add(u, e) }"""
+    in_half(text, {"x": np.float32([2.5, 3]), "z": np.float32([2, 4])}, 1e-6, scale=500.0)

@@ -61,7 +61,7 @@ def add(a: Estimate, b: Estimate) -> Estimate:
     else:
         least = max(a.least, b.least)
     total = derived((a, b), ends, max(a.typical, b.typical), least, a.is_whole and b.is_whole)
-    if min(a.stage, b.stage) > Stage.COUNTED:
+    if min(a.stage, b.stage) > Stage.COUNTED and not total.is_whole:
         return _within(total, max(a.peak, b.peak))
     return total
 
