@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ipu_bridge.base import forks as _forks
+from ipu_bridge.base import logs as _logs
 from ipu_bridge.errors import (
     CompileError,
     DeviceError,
@@ -56,6 +58,9 @@ _HOMES = {
     "Trainer": "training.trainer",
     "connect": "serving.client",
 }
+
+_forks.let_children_exit()
+_logs.escape_logged_names()
 
 
 def __getattr__(name: str) -> Any:

@@ -2,14 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import errno
+import functools
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import ParamSpec, TypeVar
 
 _MOST_PROBLEMS_SHOWN = 200
+# Control characters, the marks that reverse the direction of text, and halves of characters.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def printable(text: str, keep_lines: bool = False) -> str:
+    """The text with escapes in place of the characters that a terminal would take as commands."""
+    if keep_lines:
+        return "\n".join(map(printable, text.split("\n")))
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class Error(Exception):
     """Something is wrong with a model, an argument or the device; the message says what."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__(), keep_lines=True)
 
 
 class OptionError(Error, ValueError):
@@ -46,6 +64,14 @@ class RemoteError(Error, RuntimeError):
     status: int | None = None  # the HTTP status, if there was one
 
 
+class OutOfMemory(Error, MemoryError):
+    """The host has too little memory."""
+
+
+class NotCopyable(Error, TypeError):
+    """An object that holds a device or a connection cannot be pickled or copied."""
+
+
 class InternalError(Error):
     """A bug in ipu_bridge, and not a fault of the model. Its traceback belongs in a bug report."""
 
@@ -53,7 +79,8 @@ class InternalError(Error):
         super().__init__(what if cause is None else f"{what} ({type(cause).__name__}: {cause})")
 
     def __str__(self) -> str:
-        return f"{self.args[0]}. This is a bug in ipu_bridge; please report it with the traceback."
+        what = super().__str__()
+        return f"{what}. This is a bug in ipu_bridge; please report it with the traceback."
 
 
 @dataclass(frozen=True)
@@ -67,7 +94,8 @@ class Problem:
     needs_constant: tuple[str, ...] = ()  # the inputs whose values would let it compile
 
     def __str__(self) -> str:
-        return f"{self.op_type} {self.node!r}: {self.cause}. {self.way_out}".rstrip()
+        text = f"{printable(self.op_type)} {self.node!r}: {self.cause}. {self.way_out}"
+        return printable(text.rstrip(), keep_lines=True)
 
 
 class CompileError(Error):
@@ -87,7 +115,7 @@ class CompileError(Error):
         for way_out, problems in by_way_out.items():
             lines += [f"  {problem}" for problem in problems]
             if way_out:
-                lines.append(f"    {way_out}")
+                lines.append(f"    {printable(way_out, keep_lines=True)}")
         if (hidden := len(self.problems) - _MOST_PROBLEMS_SHOWN) > 0:
             lines.append(f"  and {hidden} more, listed in this error's `problems`")
         return "\n".join(lines)
@@ -100,3 +128,29 @@ class Refusal(Error):
         super().__init__(cause)
         self.cause = cause
         self.way_out = way_out
+
+
+def reporting_host_faults(
+    function: Callable[_Parameters, _Result],
+) -> Callable[_Parameters, _Result]:
+    """Make a public function raise our errors when memory runs out or the file system fails."""
+
+    @functools.wraps(function)
+    def reporting(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        try:
+            return function(*args, **kwargs)
+        except (Error, BrokenPipeError):
+            raise
+        except (MemoryError, OSError) as error:
+            raise _host_fault(error) from error
+
+    return reporting
+
+
+def _host_fault(error: MemoryError | OSError) -> Error:
+    if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+        return FileError(f"Cannot use {error.filename or 'a file'}: {error.strerror or error}.")
+    detail = f" ({error})" if str(error) else ""
+    return OutOfMemory(
+        f"The host has too little memory{detail}. Free some, or use a smaller model or batch."
+    )

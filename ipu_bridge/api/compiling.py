@@ -7,14 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from ipu_bridge.api.model import Model
-from ipu_bridge.base.files import StrPath
+from ipu_bridge.base.files import StrPath, as_path
 from ipu_bridge.base.options import DEFAULT_TIMEOUT, Options, options_for, with_option_keywords
 from ipu_bridge.base.popart_options import overridden
 from ipu_bridge.compiler.building import build, uncompiled
 from ipu_bridge.compiler.request import Request, make_request
+from ipu_bridge.errors import reporting_host_faults
 from ipu_bridge.executable import archive
 from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import Executable
+from ipu_bridge.frontends.contents import model_path
 from ipu_bridge.frontends.derived import Preprocessed
 from ipu_bridge.frontends.preprocess import Preprocess
 from ipu_bridge.frontends.reading import open_source
@@ -26,6 +28,7 @@ from ipu_bridge.runtime.runner import Build
 
 
 @with_option_keywords()
+@reporting_host_faults
 def compile(
     source: Any,
     *,
@@ -46,7 +49,7 @@ def compile(
     the first call, and again for each new shape.
 
     Args:
-        source: the path of an ONNX or TinyMaix file, or of a Paddle file, prefix or folder; ONNX as
+        source: the path of an ONNX, TinyMaix or Paddle file, a Paddle prefix, or a folder; ONNX as
             bytes or a ModelProto; a `paddle.nn.Layer`; or a `torch.nn.Module`.
         input_shapes: shapes by input name, to fix free dimensions.
         example_inputs: tensors, in order or by name, whose shapes do the same. With "fp16", real
@@ -72,6 +75,7 @@ def compile(
     return model
 
 
+@reporting_host_faults
 def load(
     path: StrPath,
     *,
@@ -96,7 +100,7 @@ def load(
 
 
 def loaded_with(path: StrPath, given: Options) -> Executable:
-    executable = archive.load(path)
+    executable = archive.load(model_path(as_path(path), [".ipub"]))
     return replace(executable, options=overridden(executable.options, vars(given)))
 
 

@@ -7,13 +7,15 @@ import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from ipu_bridge.api.state import State
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.files import StrPath
+from ipu_bridge.base.forks import in_forked_child
 from ipu_bridge.base.tensors import IArray
-from ipu_bridge.errors import InputError, OptionError
+from ipu_bridge.dialect.layers import Layer
+from ipu_bridge.errors import InputError, NotCopyable, OptionError, reporting_host_faults
 from ipu_bridge.executable import archive
 from ipu_bridge.executable.executable import MAIN, Executable, Variant
 from ipu_bridge.executable.onnx_export import export_onnx
@@ -51,6 +53,7 @@ class Model(Callee):
         self._inspected: LayerOutputs | None = None
         self._inspection_lock = threading.Lock()
         self._has_warned_of_padding = False
+        in_forked_child(self, Model._after_fork)
         if device.kind == "offline":
             if not entry.variants:
                 raise OptionError(
@@ -87,14 +90,17 @@ class Model(Callee):
         """Give the state its first value again: zeros, or `initial_state`."""
         self._state.reset()
 
+    @reporting_host_faults
     def read_state(self) -> dict[str, Array]:
         """Copies of the state, by the names of its inputs."""
         return self._state.read()
 
+    @reporting_host_faults
     def write_state(self, values: Mapping[str, Any]) -> None:
         """Replace some or all of the state, by the names of its inputs."""
         self._state.write(values)
 
+    @reporting_host_faults
     def export_onnx(self, path: StrPath) -> None:
         """Write the lowered graph as plain ONNX, for a stock `popart.InferenceSession`.
 
@@ -104,6 +110,7 @@ class Model(Callee):
         variables = self._runner.executable(MAIN, variant).variables
         export_onnx(popart_model(variant.segments[0], variables), path)
 
+    @reporting_host_faults
     def save(self, path: StrPath) -> None:
         """Write every compiled shape to one `.ipub` file, which `ipu_bridge.load` opens."""
         archive.save(self._runner.executable(MAIN, self._current()), path)
@@ -124,6 +131,16 @@ class Model(Callee):
         ports = " -> ".join(", ".join(map(str, specs)) for specs in (inputs, outputs))
         return f"<ipu_bridge.Model on {self.device.kind}: {ports}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise NotCopyable(
+            "A Model cannot be pickled or copied, since it holds a device. Write it with save(), "
+            "and open that file with ipu_bridge.load."
+        )
+
+    def _after_fork(self) -> None:
+        self._inspection_lock = threading.Lock()
+        self._latest = self._inspected = None
+
     def _current(self) -> Variant:
         if self._variant is None:
             free = ", ".join(str(spec) for spec in self._signature.inputs if not spec.is_static)
@@ -142,6 +159,7 @@ class Model(Callee):
         for shapes in self._runner.entries[MAIN].by_shapes:
             self._runner.step(MAIN, shapes)
 
+    @reporting_host_faults
     def _execute(self, tensors: Sequence[Any]) -> list[Array]:
         arrays = list(map(TensorSpec.checked, self._signature.inputs, tensors))
         shapes = tuple(map(IArray.shape, arrays))
@@ -154,6 +172,13 @@ class Model(Callee):
         return call.run(arrays)
 
     def _inspect(self, on_layer: OnLayer, tensors: Sequence[Any]) -> list[Array]:
+        results, layers = self._results_and_layers(tensors)
+        for layer, array in layers.items():
+            on_layer(layer.name, array)
+        return results
+
+    @reporting_host_faults
+    def _results_and_layers(self, tensors: Sequence[Any]) -> tuple[list[Array], dict[Layer, Array]]:
         arrays = list(map(TensorSpec.checked, self._signature.inputs, tensors))
         shapes = tuple(map(IArray.shape, arrays))
         variant, rows = self._prepared(shapes), self._batching.step_rows
@@ -170,10 +195,7 @@ class Model(Callee):
             return results
 
         self._variant, self._latest = variant, None
-        results = self._adapted(step, shapes, variant)(arrays)
-        for layer, array in layers.items():
-            on_layer(layer.name, array)
-        return results
+        return self._adapted(step, shapes, variant)(arrays), layers
 
     def _results_in_advance(self, tensors: Sequence[Any]) -> Sequence[TensorSpec]:
         batching = self._batching

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ipu_bridge.base.dtypes import NARROWER, Array
+from ipu_bridge.base.forks import in_forked_child
 from ipu_bridge.base.tensors import IArray
 from ipu_bridge.errors import InputError, OptionError
 from ipu_bridge.executable.ports import as_held, to_device
@@ -26,6 +27,10 @@ class State:
     def __init__(self, session: Session, initial: Mapping[str, Array] | None) -> None:
         self._session, self._initial = session, initial
         self._is_fresh = True  # nothing has been run or written since the last reset
+        self._new_lock()
+        in_forked_child(self, State._new_lock)
+
+    def _new_lock(self) -> None:
         self._lock = threading.RLock()
 
     def carrying(self, step: Step, initial: Mapping[str, Array]) -> Step:

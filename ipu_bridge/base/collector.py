@@ -7,6 +7,8 @@ import gc
 import threading
 from collections.abc import Iterator
 
+from ipu_bridge.base.forks import in_forked_child
+
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 2_000_000
 
 
@@ -17,6 +19,10 @@ class _Threshold:
         self._lock = threading.Lock()
         self._builds = 0
         self._usual = 0
+        in_forked_child(self, _Threshold._new_lock)
+
+    def _new_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def raise_(self) -> None:
         with self._lock:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import argparse
 import logging
-import os
 import sys
 import traceback
 from collections.abc import Sequence
 
+from ipu_bridge.base.overwriting import inputs_protected
 from ipu_bridge.cli import check, compile, convert, devices, report, run, selftest, serve
-from ipu_bridge.errors import Error, InternalError
+from ipu_bridge.cli.terminal import escaped_stdout
+from ipu_bridge.errors import Error, InternalError, printable, reporting_host_faults
 
 _COMMANDS = (run, compile, convert, check, report, serve, devices, selftest)
 
@@ -37,9 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = parser.parse_args(words)
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)  # what it warns of, we report as errors
     try:
-        return arguments.command(arguments) or 0
+        return _run(arguments)
     except InternalError:
-        traceback.print_exc()
+        print(printable(traceback.format_exc(), keep_lines=True), end="", file=sys.stderr)
         return 70
     except Error as error:
         print(f"ipu-bridge: {error}", file=sys.stderr)
@@ -47,5 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for the flush at exit
         return 141
+
+
+@reporting_host_faults
+def _run(arguments: argparse.Namespace) -> int:
+    with escaped_stdout(), inputs_protected():
+        return arguments.command(arguments) or 0

@@ -9,6 +9,7 @@ import math
 
 from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
+from ipu_bridge.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ipu_bridge.inspection.check import check
 
+    flags.check_files(arguments)
     with progress("Checking"):
         source, request = opening.request(arguments, arguments.model, with_examples=True)
         rows, reference = check(source, request, opening.device(arguments))
@@ -37,7 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
         return int(bool(faults))
     print(f"Compared {len(rows)} layers with {reference}.")
     for row in rows if arguments.all else ():
-        print(f"{row.status:<10} {row.error:9.2e} {row.largest:10.4g}  {row.op_type} {row.layer}")
+        layer = printable(f"{row.op_type} {row.layer}")
+        print(f"{row.status:<10} {row.error:9.2e} {row.largest:10.4g}  {layer}")
     if not faults:
         worst = max((row.error for row in rows), default=0)
         print(f"All are within {arguments.tolerance:g}; the largest error is {worst:.2g}.")

@@ -19,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ipu_bridge.runtime.devices import SIMULATOR
 
-    flags.refuse_overwriting_model(arguments)
+    is_export = not str(arguments.output).lower().endswith(".ipub")
+    flags.check_files(arguments, is_export)
     # Nothing runs, so the simulator will do for any target, unless Poplar is to compile too.
     is_offline = arguments.device == "offline"
     device = opening.device(arguments) if is_offline else SIMULATOR
@@ -28,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     if model._variant is None:
         signature.require_static_inputs()
     if arguments.output:
-        write = model.save if opening.is_executable(str(arguments.output)) else model.export_onnx
+        write = model.export_onnx if is_export else model.save
         write(arguments.output)
     if arguments.json:
         written = arguments.output and str(arguments.output)

@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ipu_bridge.base.files import real_path
 from ipu_bridge.cli import flags
 from ipu_bridge.cli.progress import progress
 
@@ -25,8 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
     from ipu_bridge.executable.onnx_export import export_onnx
     from ipu_bridge.frontends import reading
 
-    arguments.output = arguments.output or Path(f"{Path(arguments.model).resolve().stem}.onnx")
-    flags.refuse_overwriting_model(arguments)
+    arguments.output = arguments.output or Path(f"{real_path(arguments.model).stem}.onnx")
+    flags.check_files(arguments, is_export=True)
     with progress("Converting"):
         model = reading.read(arguments.model, ends=arguments.outputs, mapped=True)
         if arguments.outputs:

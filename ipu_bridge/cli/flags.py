@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ipu_bridge.base.files import as_path, check_writable
 from ipu_bridge.base.options import (
     DECLARATIONS,
     DEFAULT_TIMEOUT,
@@ -15,8 +16,8 @@ from ipu_bridge.base.options import (
     KEYWORD_DEFAULTS,
     Options,
 )
-from ipu_bridge.cli.tensor_files import Tensors, read_tensors
-from ipu_bridge.errors import OptionError
+from ipu_bridge.base.overwriting import note_read, reserve_output
+from ipu_bridge.cli.tensor_files import Tensors, name_and_path, read_tensors
 from ipu_bridge.frontends.preprocess import LAYOUTS, SCALES
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help="an ONNX, TinyMaix or .ipub file, or a Paddle file, prefix or folder",
+        help="an ONNX, TinyMaix or .ipub file, a Paddle file or prefix, or a folder with one model",
     )
     add_compile_flags(parser)
 
@@ -103,6 +104,16 @@ def read_inputs(arguments: argparse.Namespace, specs: Iterable[TensorSpec]) -> T
     return read_tensors([*arguments.files, *arguments.input], {spec.name: spec for spec in specs})
 
 
-def refuse_overwriting_model(arguments: argparse.Namespace) -> None:
-    if arguments.output and arguments.output.resolve() == Path(arguments.model).resolve():
-        raise OptionError(f"-o {arguments.output} would overwrite the model. Choose another name.")
+def check_files(arguments: argparse.Namespace, is_export: bool = False) -> None:
+    """Before any work, see that the output can be written and that it is none of the inputs.
+
+    The inputs are noted now because they are read only after compiling. A model's files are noted
+    as they are read, which is before it.
+    """
+    for source in (*getattr(arguments, "files", ()), *getattr(arguments, "input", ())):
+        note_read(name_and_path(source)[1], "the input")
+    if output := getattr(arguments, "output", None):
+        reserve_output(as_path(output))
+        if is_export:  # large weights go beside it
+            reserve_output(as_path(f"{output}.data"))
+        check_writable(output)

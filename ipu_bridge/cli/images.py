@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ipu_bridge.base.files import checked_size
-from ipu_bridge.errors import FileError, OptionError
+from ipu_bridge.errors import FileError, OptionError, printable
 
 if TYPE_CHECKING:
     from ipu_bridge.interface.signature import TensorSpec
@@ -51,13 +51,31 @@ def _pixels(path: Path, mode: str, height: Any, width: Any) -> NDArray[Any]:
             image = ImageOps.exif_transpose(opened)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise FileError(f"Cannot read the image {path}: {error}") from None
-    if image.mode.startswith("I"):  # 16 bits, which a plain conversion would clip
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # a plain conversion would clip or truncate these
+        has_16_bits = image.mode.startswith("I;16") or opened.format != "TIFF"
+        image = Image.fromarray(_as_bytes(np.asarray(image), has_16_bits, path))
     if image.has_transparency_data and mode != "RGBA":
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     size = tuple(
         n if isinstance(n, int) else own for n, own in zip((width, height), image.size, strict=True)
     )
     if size != image.size:
-        print(f"Resizing {path} to {size[0]}x{size[1]}.", file=sys.stderr)
+        print(f"Resizing {printable(str(path))} to {size[0]}x{size[1]}.", file=sys.stderr)
     return np.asarray(image.convert(mode).resize((size[0], size[1])))
+
+
+def _as_bytes(pixels: NDArray[Any], has_16_bits: bool, path: Path) -> NDArray[np.uint8]:
+    """Floats and wide integers do not say which value is white, so their range must show it."""
+    is_float = pixels.dtype.kind == "f"
+    if has_16_bits and not is_float:
+        return (pixels >> 8).clip(0, 255).astype(np.uint8)
+    low, high = pixels.min(), pixels.max()
+    whites = (1, 255) if is_float else (255, 65535)
+    white = next((white for white in whites if low >= 0 and high <= white), None)
+    if white is None:
+        raise FileError(
+            f"The image {path} has {pixels.dtype} values from {low:g} to {high:g}. Scale them to "
+            f"0..{whites[0]}, or give the input as an .npy."
+        )
+    print(f"Reading {printable(str(path))} with {white} as white.", file=sys.stderr)
+    return np.rint(pixels * (255 / white)).astype(np.uint8)

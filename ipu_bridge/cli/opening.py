@@ -6,11 +6,13 @@ import argparse
 import functools
 from typing import TYPE_CHECKING
 
+from ipu_bridge.base.files import as_path
 from ipu_bridge.base.options import Options
 from ipu_bridge.cli import flags
 from ipu_bridge.cli.progress import progress
 from ipu_bridge.cli.tensor_files import read_tensors
 from ipu_bridge.errors import OptionError
+from ipu_bridge.frontends.contents import model_path
 from ipu_bridge.frontends.preprocess import Preprocess
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def is_executable(path: str) -> bool:
-    return path.lower().endswith(".ipub")
+    return model_path(as_path(path)).suffix.lower() == ".ipub"
 
 
 def request(

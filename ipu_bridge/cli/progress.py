@@ -38,11 +38,13 @@ def progress(title: str) -> Iterator[None]:
     log.setLevel(logging.DEBUG)
     log.addHandler(latest)
     thread = threading.Thread(target=show, daemon=True)
-    thread.start()
+    with contextlib.suppress(RuntimeError):  # there is no memory for a thread
+        thread.start()
     try:
         yield
     finally:
         done.set()
-        thread.join()
+        if thread.is_alive():
+            thread.join()
         log.removeHandler(latest)
         log.setLevel(logging.NOTSET)

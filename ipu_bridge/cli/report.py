@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     from ipu_bridge.inspection.auto_precision import settle_precision
     from ipu_bridge.inspection.largest_batch import MAX_BATCH, largest_batch
 
-    flags.refuse_overwriting_model(arguments)
+    flags.check_files(arguments)
     if arguments.device == "offline":
         raise OptionError(
             "A report is an estimate. For Poplar's verdict, use `compile --device offline`."

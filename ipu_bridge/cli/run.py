@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
 from ipu_bridge.cli.tensor_files import check_output_path, write_tensors
+from ipu_bridge.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    flags.check_files(arguments)
     model = opening.model(arguments, arguments.model, opening.device(arguments))
     inputs = flags.read_inputs(arguments, model.signature.inputs)
     if arguments.output:
@@ -38,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps({"device": model.device.kind, "outputs": described}))
         return
     for name, array in outputs.items():
-        print(f"{name}: {array.dtype} {array.shape}")
+        print(f"{printable(name)}: {array.dtype} {array.shape}")
         if not arguments.output:
             print(np.array2string(array, precision=4, threshold=40, edgeitems=3))
 

@@ -13,6 +13,8 @@ from dataclasses import fields
 from pathlib import Path
 
 from ipu_bridge.base.checks import whole
+from ipu_bridge.base.files import as_path, real_path
+from ipu_bridge.base.overwriting import note_read
 from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
 from ipu_bridge.errors import FileError, OptionError
@@ -35,9 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one")
     text = f"holds the bearer token that clients must send; or set {_TOKEN_VARIABLE}"
-    parser.add_argument("--token-file", type=Path, metavar="FILE", help=text)
-    parser.add_argument("--tls-cert", metavar="FILE")
-    parser.add_argument("--tls-key", metavar="FILE")
+    parser.add_argument("--token-file", type=as_path, metavar="FILE", help=text)
+    parser.add_argument("--tls-cert", type=os.path.expanduser, metavar="FILE")
+    parser.add_argument("--tls-key", type=os.path.expanduser, metavar="FILE")
     group = parser.add_argument_group("limits")
     for name, text in _LIMITS.items():
         default, flag = getattr(Limits, name), f"--{name.replace('_', '-')}"
@@ -96,14 +98,15 @@ def _by_name(models: Sequence[str]) -> dict[str, str]:
     paths: dict[str, str] = {}
     for model in models:
         name, _, path = model.partition("=")
-        if not path or Path(model).exists():
-            given = Path(model) if Path(model).stem not in ("", "..") else Path(model).resolve()
+        if not path or as_path(model).exists():
+            given = as_path(model) if as_path(model).stem not in ("", "..") else real_path(model)
             name, path = given.stem if given.is_file() else given.name, model
         if name in paths or not name.strip(".") or not name.isprintable() or "/" in name:
             raise OptionError(
                 f"The name {name!r} is taken or cannot be in a URL. Write NAME={path}"
             )
         paths[name] = path
+        note_read(as_path(path), "the model")  # before another model's --dump could remove it
     return paths
 
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ipu_bridge.base.files import read_arrays, written_atomically
+from ipu_bridge.base.files import as_path, checked_size, read_arrays, written_atomically
 from ipu_bridge.cli import images
-from ipu_bridge.errors import OptionError
+from ipu_bridge.errors import FileError, OptionError
+from ipu_bridge.frontends.contents import format_of
 
 if TYPE_CHECKING:
     from ipu_bridge.interface.signature import TensorSpec
@@ -29,13 +30,11 @@ def read_tensors(sources: Sequence[str], specs: Mapping[str, TensorSpec] | None 
     unnamed, input_names = [], list(specs or ())
     pictures: dict[str, list[Path]] = {}
     for source in sources:
-        name, _, file = source.partition("=")
-        if not file or Path(source).is_file():
-            name, file = "", source
-        if specs and Path(file).suffix.lower() in images.SUFFIXES:
-            pictures.setdefault(name or input_names[0], []).append(Path(file))
+        name, file = name_and_path(source)
+        if specs and file.suffix.lower() in images.SUFFIXES:
+            pictures.setdefault(name or input_names[0], []).append(file)
             continue
-        arrays = read_arrays(Path(file), "the input")
+        arrays = _arrays(file)
         if name:
             if name not in arrays and len(arrays) != 1:
                 raise OptionError(f"{file} holds {list(arrays)}, and none is {name!r}.")
@@ -58,6 +57,24 @@ def read_tensors(sources: Sequence[str], specs: Mapping[str, TensorSpec] | None 
             f"Cannot tell which input each array is for. Name them: NAME={sources[0]}"
         )
     return named | dict(zip(free, unnamed, strict=False))
+
+
+def name_and_path(source: str) -> tuple[str, Path]:
+    """The parts of [NAME=]FILE. A file's own name may have a `=` in it."""
+    name, _, file = source.partition("=")
+    if not file or as_path(source).is_file():
+        return "", as_path(source)
+    return name, as_path(file)
+
+
+def _arrays(path: Path) -> Tensors:
+    checked_size(path, "the input")
+    try:
+        return read_arrays(path, "the input")
+    except FileError as error:
+        if (found := format_of(path)) and "NumPy" not in found.name:
+            raise FileError(f"{error} It is {found.name}. Save it with numpy.save.") from None
+        raise
 
 
 def check_output_path(path: Path, count: int) -> None:

@@ -16,6 +16,7 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from ipu_bridge.base.dtypes import Array, Dims, DType
+from ipu_bridge.base.forks import never_free_in_child
 from ipu_bridge.dialect.pieces import SessionChain
 from ipu_bridge.dialect.runtime_rewrites import disabled_rewrites
 from ipu_bridge.dialect.values import onnx_code
@@ -160,13 +161,15 @@ class StandardGraph:
         if names := [t.name for t in model.graph.initializer if t.name in self._referenced]:
             values = [ort.OrtValue.ortvalue_from_numpy(self._referenced[name]) for name in names]
             options.add_external_initializers(names, values)
-        return _Session(
+        session = _Session(
             model.SerializeToString(),
             options,
             providers=["CPUExecutionProvider"],
             disabled_optimizers=disabled_rewrites(self._op_types) + self.unwanted_rewrites,
             enable_fallback=False,
         )
+        never_free_in_child(session)
+        return session
 
 
 def _attribute_key(attribute: tuple[str, Any]) -> Hashable:

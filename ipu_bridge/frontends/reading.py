@@ -11,8 +11,9 @@ import onnx
 import onnx_ir as ir
 
 from ipu_bridge.base.collector import rare_collections
+from ipu_bridge.base.files import as_path
 from ipu_bridge.errors import FileError, OptionError
-from ipu_bridge.frontends import tinymaix
+from ipu_bridge.frontends import contents, tinymaix
 from ipu_bridge.frontends.live import is_paddle_layer, is_torch_module
 from ipu_bridge.frontends.onnx import reader as onnx_reader
 from ipu_bridge.frontends.paddle.location import locate
@@ -52,7 +53,7 @@ def read(given: Any, ends: Sequence[str] = (), mapped: bool = False) -> ir.Model
     The result owns its weights, unless `mapped` lets them stay in the file for a short-lived use.
     """
     if isinstance(given, str | os.PathLike):
-        return _from_path(Path(given), ends, mapped)
+        return _from_path(contents.model_path(as_path(given)), ends, mapped)
     if isinstance(given, bytes | bytearray | memoryview):
         return onnx_reader.from_bytes(bytes(given))
     if isinstance(given, ir.Model):
@@ -74,7 +75,9 @@ def _from_path(path: Path, ends: Sequence[str], mapped: bool) -> ir.Model:
         if files := locate(path):
             from ipu_bridge.frontends.paddle import reader
 
+            contents.refuse_other_formats(files.program, "a Paddle program")
             return reader.read(files, ends, mapped)
+        contents.refuse_other_formats(path, "an ONNX model")
         return onnx_reader.from_file(path)
     except OSError as error:
         raise FileError(f"Cannot read {error.filename or path}: {error.strerror}.") from error

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from ipu_bridge.base.tensors import IArray, to_iarray
-from ipu_bridge.errors import InputError, OptionError
+from ipu_bridge.errors import InputError, OptionError, printable
 
 Shapes = tuple[tuple[int, ...], ...]  # one for each input
 
@@ -69,7 +69,8 @@ class TensorSpec:
         return array
 
     def __str__(self) -> str:
-        return f"{self.name}: {'?' if self.dtype is None else self.dtype} {self.shape_text}"
+        dtype = "?" if self.dtype is None else self.dtype
+        return printable(f"{self.name}: {dtype} {self.shape_text}")
 
 
 @dataclass(frozen=True)

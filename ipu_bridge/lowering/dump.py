@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.files import written_atomically
+from ipu_bridge.base.overwriting import refuse_if_read
 from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.names import UniqueNames
 from ipu_bridge.dialect.operators import GRAPHCORE, IR_VERSION, OPSET
@@ -45,9 +46,11 @@ class Dump:
         own_file = re.compile(rf"\d\d-({'|'.join(pass_names)})\.(onnx|data)")
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            for path in folder.iterdir():
-                if own_file.fullmatch(path.name):
-                    path.unlink()
+            earlier = [path for path in folder.iterdir() if own_file.fullmatch(path.name)]
+            for path in earlier:
+                refuse_if_read(path)
+            for path in earlier:
+                path.unlink()
         except OSError as error:
             raise FileError(f"Cannot dump into {folder}: {error.strerror or error}.") from error
 

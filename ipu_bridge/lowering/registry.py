@@ -21,6 +21,7 @@ from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.values import constant, dims, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.training import Training
+from ipu_bridge.lowering.unrolling import Unrolling
 
 # What a source value lowers to: a tensor, a sequence of them, or an absent optional.
 Item = ir.Value | list[ir.Value] | None
@@ -42,6 +43,10 @@ class Context(Builder, abc.ABC):
     node: ir.Node
     opset: int  # of the node's domain
     training: Training | None = None
+
+    @functools.cached_property
+    def unrolling(self) -> Unrolling:
+        return Unrolling(MAX_NODES)
 
     def wants(self, output: int) -> bool:
         """Whether anything reads this result of the source node."""

@@ -13,6 +13,7 @@ from typing import Any
 
 from ipu_bridge.base.checks import number, one_of
 from ipu_bridge.base.files import StrPath, as_path
+from ipu_bridge.base.forks import in_forked_child, never_free_in_child
 from ipu_bridge.base.options import DEFAULT_TIMEOUT, DEVICES
 from ipu_bridge.errors import DeviceError
 from ipu_bridge.executable.executable import Placement
@@ -36,13 +37,32 @@ class Device:
         self, kind: str, reason: str = "", timeout: float = DEFAULT_TIMEOUT, cache_dir: str = ""
     ) -> None:
         self.kind, self.reason, self.cache_dir = kind, reason, cache_dir
-        self.lock = threading.RLock()  # the graphs of one model take turns on its IPUs
+        self._lock = threading.RLock()
+        self.is_inherited = (
+            False  # the SDK's side of it belongs to the process that forked this one
+        )
         self._timeout = timeout
         self.popart_options: Mapping[str, Any] = {}  # the user's, for every graph of the model
         self.fault = ""  # why the IPUs can no longer be used, if so
         self.is_recovering = False  # no run has succeeded since a fault that a reload may clear
         self._held: Any = None
         self._last_compiled: tuple[str, int, int] | None = None  # the arguments of `handle`
+        if kind != "simulator":
+            never_free_in_child(self)
+            in_forked_child(self, Device._after_fork)
+
+    @property
+    def lock(self) -> threading.RLock:
+        """Held for every use of the IPUs, on which the graphs of one model take turns."""
+        if self.is_inherited:
+            raise DeviceError(
+                f"A model on the device {self.kind!r} cannot be used in a forked process. Use it "
+                'in the parent, or start the process with "spawn" and open the model there.'
+            )
+        return self._lock
+
+    def _after_fork(self) -> None:
+        self.is_inherited = True
 
     def __repr__(self) -> str:
         return f"<ipu_bridge device {self.kind!r}>"

@@ -57,6 +57,7 @@ class Processes:
     def at_exit(self, stop: Callable[[], None]) -> None:
         """Call `stop` when all have finished."""
         atexit.register(stop)
+        os.register_at_fork(after_in_child=functools.partial(atexit.unregister, stop))
 
 
 class _MpiProcesses(Processes):
@@ -78,6 +79,14 @@ class _MpiProcesses(Processes):
         self._stops: list[Callable[[], None]] = []
         self._report_exception, sys.excepthook = sys.excepthook, self._abort
         atexit.register(self._leave)
+        self._is_inherited = False
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        """A child, such as a data loader's worker, is no member of the job."""
+        self._is_inherited = True
+        sys.excepthook = self._report_exception
+        atexit.unregister(self._leave)
 
     def _abort(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
@@ -94,6 +103,8 @@ class _MpiProcesses(Processes):
 
     def _answers(self, call: str, detail: int = 0, seconds: float | None = None) -> Array:
         """A row for each process: its call, its detail, and whether it has offered a task."""
+        if self._is_inherited:
+            raise TrainingError("A forked process cannot train with the job of its parent.")
         own = np.array([_CALLS.index(call), detail, self._offered is not None], np.int64)
         answers = np.empty((self.size, len(own)), np.int64)
         request, start = self._world.Iallgather(own, answers), time.monotonic()

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.forks import in_forked_child
 from ipu_bridge.base.popart_options import for_session
 from ipu_bridge.errors import CompileError, DeviceError, InputError
 from ipu_bridge.executable.executable import Entry, Executable, Variant
@@ -61,6 +62,7 @@ class Runner:
         for name, entry in executable.entries.items():
             self._add(name, entry, executable.variables)
         self.session.write(executable.variables)
+        in_forked_child(self, Runner._after_fork)
 
     def variant(self, entry: str, shapes: Shapes) -> Variant:
         """The variant with these shapes. It is compiled if need be, but not loaded."""
@@ -99,7 +101,8 @@ class Runner:
         with self._compile_lock, self._cache_lock:
             self.is_closed = True
             try:
-                self.session.close()
+                if not self.device.is_inherited:
+                    self.session.close()
             finally:
                 for group in self._groups.values():
                     group.steps = {}
@@ -107,6 +110,12 @@ class Runner:
     def require_open(self) -> None:
         if self.is_closed:
             raise DeviceError("The model is closed.")
+
+    def _after_fork(self) -> None:
+        """The loaded graphs have lost their threads, so a child loads its own."""
+        self._cache_lock, self._compile_lock = threading.Lock(), threading.RLock()
+        for group in self._groups.values():
+            group.steps = {}
 
     def _add(self, name: str, entry: Entry, variables: Mapping[str, Array]) -> None:
         grouped: dict[Shapes, dict[Shapes, Variant]] = {}

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 import urllib.parse
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import urllib3
 
 from ipu_bridge.base.checks import count, number
 from ipu_bridge.base.dtypes import Array
-from ipu_bridge.base.files import StrPath
-from ipu_bridge.errors import InputError, OptionError, RemoteError
+from ipu_bridge.base.files import StrPath, as_path
+from ipu_bridge.base.forks import in_forked_child
+from ipu_bridge.errors import (
+    InputError,
+    NotCopyable,
+    OptionError,
+    RemoteError,
+    reporting_host_faults,
+)
 from ipu_bridge.interface.batching import Batching
 from ipu_bridge.interface.calling import Callee
 from ipu_bridge.interface.signature import Signature, TensorSpec
@@ -51,7 +57,7 @@ def connect(
         maxsize=_KEPT_CONNECTIONS,
         timeout=number("timeout", timeout, 0.001, 86_400),
         retries=False,  # nor redirects, which could take the token elsewhere
-        ca_certs=None if ca_file is None else os.fspath(ca_file),
+        ca_certs=None if ca_file is None else str(as_path(ca_file)),
     )
     try:
         return RemoteModel(pool, f"{base}/v2/models/{urllib.parse.quote(name, safe='')}", token)
@@ -74,6 +80,7 @@ class RemoteModel(Callee):
                 f"{url} does not describe a model of numeric tensors ({error!r})."
             ) from None
         super().__init__(signature)
+        in_forked_child(self, RemoteModel._after_fork)
 
     def close(self) -> None:
         if pool := self._pool:
@@ -83,6 +90,18 @@ class RemoteModel(Callee):
     def __repr__(self) -> str:
         return f"<ipu_bridge model at {self._url}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise NotCopyable(
+            "A remote model cannot be pickled or copied, since it holds connections and maybe a "
+            "token. Call ipu_bridge.connect again."
+        )
+
+    def _after_fork(self) -> None:
+        """On its parent's connections, a child could get the answer to another's request."""
+        if self._pool is not None:
+            self._pool = urllib3.PoolManager(**self._pool.connection_pool_kw)
+
+    @reporting_host_faults
     def _execute(self, tensors: Sequence[Any]) -> list[Array]:
         specs = self._signature.inputs
         inputs = {

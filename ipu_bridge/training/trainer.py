@@ -7,7 +7,7 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -24,7 +24,13 @@ from ipu_bridge.base.tensors import IArray
 from ipu_bridge.compiler.building import recorded
 from ipu_bridge.compiler.request import make_request
 from ipu_bridge.compiler.training import build_training, training_entries
-from ipu_bridge.errors import DeviceError, InputError, OptionError
+from ipu_bridge.errors import (
+    DeviceError,
+    InputError,
+    NotCopyable,
+    OptionError,
+    reporting_host_faults,
+)
 from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import (
     EVALUATE,
@@ -62,6 +68,7 @@ class Trainer(Provider):
     """Trains a copy of a model's weights. `ipu_bridge.compile(trainer)` gives the trained model."""
 
     @with_option_keywords(without=("tolerance", "batches_per_step", "batch_size", "state"))
+    @reporting_host_faults
     def __init__(
         self,
         source: Any,
@@ -149,6 +156,7 @@ class Trainer(Provider):
         return int(self._runner.session.read([STEPS])[STEPS])
 
     @property
+    @reporting_host_faults
     def weights(self) -> dict[str, Array]:
         """Copies of the trained weights and BatchNorm statistics, by the source's names."""
         held = self._runner.session.read(list(map(weight_variable, self._tensors)))
@@ -169,6 +177,7 @@ class Trainer(Provider):
             raise InputError(f"shard takes an array or a list; got {type(rows).__name__}.")
         return rows[self.rank : len(rows) - len(rows) % self.world_size : self.world_size]  # type: ignore[return-value]
 
+    @reporting_host_faults
     def step(self, inputs: Any, labels: Any = None) -> float:
         """Update the weights once, and return the mean loss before that.
 
@@ -177,6 +186,7 @@ class Trainer(Provider):
         arrays = model_inputs(self._runner.entries[TRAIN].batching.inputs, inputs)
         return self._run(TRAIN, arrays, self._loss_inputs(TRAIN, arrays, labels))
 
+    @reporting_host_faults
     def evaluate(self, inputs: Any, labels: Any = None) -> float:
         """The mean loss in inference mode, on this process's data. Nothing changes."""
         loss, batching = self._recipe.loss, self._runner.entries[EVALUATE].batching
@@ -242,12 +252,14 @@ class Trainer(Provider):
             self._checkpoint()  # so that one process can then read the weights without the others
         return losses
 
+    @reporting_host_faults
     def save_checkpoint(self, path: StrPath) -> None:
         """Weights, optimizer state and step count, written atomically by the first process."""
         state = self._checkpoint()  # in every process, since all take part in the transfer
         if self.rank == 0:
             checkpoints.save(state, path)
 
+    @reporting_host_faults
     def load_checkpoint(self, path: StrPath, *, missing_ok: bool = False) -> bool:
         """Every process must call this; the first reads the file. Returns whether there was one."""
 
@@ -269,10 +281,12 @@ class Trainer(Provider):
         """Copy the trained weights into the Paddle layer: by default, the source."""
         self._source.write_back(self.weights, layer)
 
+    @reporting_host_faults
     def export_onnx(self, path: StrPath) -> None:
         """Write the source model with its trained weights, as standard ONNX."""
         export_onnx(self._as_source(None, None).graph({}), path)
 
+    @reporting_host_faults
     def export_training_onnx(self, path: StrPath) -> None:
         """Write the lowered graph, ending in "loss", for a stock `popart.TrainingSession`."""
         weights = {weight_variable(name): data for name, data in self.weights.items()}
@@ -291,6 +305,12 @@ class Trainer(Provider):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise NotCopyable(
+            "A Trainer cannot be pickled or copied, since it holds a device. Use save_checkpoint, "
+            "and load_checkpoint in a new Trainer."
+        )
 
     def _as_source(self, example_inputs: Any, input_shapes: Any) -> Source:
         return WithWeights(self._source.with_examples(example_inputs, input_shapes), self.weights)

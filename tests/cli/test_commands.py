@@ -59,7 +59,7 @@ def test_devices_lists_the_simulator(capsys):
         ("run a.npy", "not an ONNX model"),
         ("run m.onnx a.npy", "Missing input 'b'"),
         ("run m.onnx m.onnx", "not a whole .npy"),
-        ("run m.onnx objects.npy b.npy", "of numbers"),
+        ("run m.onnx objects.npy b.npy", "Python objects"),
         ("run m.onnx both.npz -o y.txt", ".npy or .npz"),
         ("compile m.onnx", "--shape a=..."),
         ("compile m.onnx -o m.onnx", "would overwrite the model"),

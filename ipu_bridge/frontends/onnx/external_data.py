@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -11,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ipu_bridge.base.files import checked_size
+from ipu_bridge.base.files import checked_size, real_path
 from ipu_bridge.errors import FileError
 
 
@@ -52,7 +51,7 @@ class ExternalData:
         relative = PureWindowsPath(location)  # splits at either kind of slash
         path = self._model_path.parent.joinpath(*relative.parts)
         inside = not relative.anchor and ".." not in relative.parts
-        target = Path(os.path.realpath(path))  # Path.resolve raises on a loop of links
+        target = real_path(path)
         if not inside or not any(map(target.is_relative_to, _homes(self._model_path))):
             raise FileError(
                 f"The external data of {weight!r} is at {location!r}, outside the model's folder. "

@@ -33,6 +33,8 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
     try:
         return onnx.ModelProto.FromString(data)
     except DecodeError as error:
+        if "alloc" in str(error).lower():  # how protobuf says that memory ran out
+            raise MemoryError from error
         raise FileError(f"{label} is not an ONNX model, or is truncated or damaged.") from error
 
 
@@ -58,6 +60,8 @@ def from_proto(proto: onnx.ModelProto, path: Path | None = None) -> ir.Model:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
+        if isinstance(cause, MemoryError):
+            raise cause from None
         raise FileError(f"{label} is not a valid ONNX model: {cause}") from error
     return model
 
@@ -140,11 +144,10 @@ def _load_tensors(model: ir.Model, external: ExternalData, label: str) -> None:
         if tensor.dtype == ir.DataType.STRING:
             return tensor
         try:
-            data = tensor.numpy()
-        except (ValueError, AssertionError, MemoryError):
+            data = tensor.numpy() if _has_data(tensor) else None  # onnx-ir would give zeros
+        except (ValueError, AssertionError):
             data = None
-        # onnx-ir fills a tensor that has no data with zeros.
-        if data is None or data.shape != tuple(tensor.shape) or not _has_data(tensor):
+        if data is None or data.shape != tuple(tensor.shape):
             kind = f"{tensor.dtype.name.lower()} {tensor.shape}"
             raise FileError(f"{label} is damaged: the data of {name!r} does not fill {kind}.")
         return ir.Tensor(data, name=name)

@@ -1,4 +1,4 @@
-"""Find a saved model's two files, from either of them, their prefix or their folder."""
+"""Find a saved model's two files, from either of them or their prefix."""
 
 from __future__ import annotations
 
@@ -20,8 +20,6 @@ class ModelFiles(NamedTuple):
 
 def locate(path: Path) -> ModelFiles | None:
     """None if `path` does not look like a Paddle model."""
-    if path.is_dir():
-        return _in_folder(path)
     if path.name in (_OLD_PROGRAM, _OLD_WEIGHTS):
         return ModelFiles(path.with_name(_OLD_PROGRAM), path.with_name(_OLD_WEIGHTS))
     if path.suffix in _PROGRAM_SUFFIXES and path.exists():
@@ -48,16 +46,12 @@ def _with_prefix(prefix: Path) -> ModelFiles | None:
     return None
 
 
-def _in_folder(folder: Path) -> ModelFiles:
-    programs = [path for path in sorted(folder.iterdir()) if _is_program(path)]
-    if len({path.stem for path in programs}) != 1:
-        found = (
-            ", ".join(path.name for path in programs) or "no .json, .pdmodel or __model__ program"
-        )
-        raise FileError(f"The folder {folder} holds {found}. Give the path of one model file.")
-    program = programs[0]
-    old = program.name == _OLD_PROGRAM
-    return ModelFiles(program, folder / _OLD_WEIGHTS if old else program.with_suffix(".pdiparams"))
+def programs_in(folder: Path) -> list[Path]:
+    """One program for each model in the folder."""
+    by_stem: dict[str, Path] = {}
+    for path in filter(_is_program, sorted(folder.iterdir())):
+        by_stem.setdefault(path.stem, path)
+    return list(by_stem.values())
 
 
 def _is_program(path: Path) -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import cast
 
 import onnx_ir as ir
 
@@ -20,6 +21,9 @@ from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering import schemas
 from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, rule
 from ipu_bridge.lowering.rules.layout import stack, unstack
+from ipu_bridge.lowering.unrolling import keeps_going, loops_in, too_long
+
+_MOST_TRIPS_COUNTED = 2_000
 
 
 def tensors(items: Sequence[Item]) -> list[ir.Value]:
@@ -35,14 +39,7 @@ def _most_trips(body: ir.Graph) -> int:
 
 def need_unrollable(body: ir.Graph, trips: int) -> None:
     if trips > _most_trips(body):
-        raise _too_long(f"{trips:,}")
-
-
-def _too_long(trips: str) -> Refusal:
-    return Refusal(
-        f"unrolling its {trips} trips would pass the limit of {MAX_NODES:,} nodes",
-        "Use fewer trips, or compile the body alone and loop on the host.",
-    )
+        raise too_long(f"{trips:,}", MAX_NODES)
 
 
 def _select(g: Context, condition: ir.Value, a: Item, b: Item) -> Item:
@@ -109,24 +106,30 @@ def loop(
     condition = condition or g.const(True, BOOL)
     running = g.reshape(condition, [])  # whether every condition so far has held
     state, results, rows = list(initial), list(initial), []
-    for trip in itertools.count() if limit is None else range(limit):
-        if (known := constant(condition)) is not None and not known.item():
-            break
-        masked = constant(running) is None
-        if masked and (endless or any(map(g.wants, scanned))):
-            raise NeedsConstant(running, "condition, which decides the number of trips,")
-        if trip == most or (trip == 1 and endless and not _can_stop(body)):
-            raise _too_long("unbounded" if limit is None else f"{limit:,}")
-        outputs = _call_if(g, running, body, [_trip_number(g, body, trip), condition, *state])
-        (condition,), state = tensors(outputs[:1]), outputs[1 : 1 + carried]
-        rows.append(tensors(outputs[1 + carried :]))
-        if masked:
-            results = [_select(g, running, *pair) for pair in zip(state, results, strict=True)]
-            # A finished loop keeps its state. Counters go on counting, so that they stay constants.
-            state = [s if _is_constant(s) else r for s, r in zip(state, results, strict=True)]
-            running = g.op("And", running, g.reshape(condition, []))
-        else:
-            results, running = state, g.reshape(condition, [])
+    sure_trips = _sure_trips(g, body, limit, condition, state)
+    with g.unrolling.loop(g.node, body):
+        for trip in itertools.count() if limit is None else range(limit):
+            if (known := constant(condition)) is not None and not known.item():
+                break
+            masked = constant(running) is None
+            if masked and (endless or any(map(g.wants, scanned))):
+                raise NeedsConstant(running, "condition, which decides the number of trips,")
+            if trip == most or (trip == 1 and endless and not _can_stop(body)):
+                raise too_long("unbounded" if limit is None else f"{limit:,}", MAX_NODES)
+            if limit is not None and (masked or (trip == 1 and not _can_stop(body))):
+                sure_trips = limit
+            inputs = [_trip_number(g, body, trip), condition, *state]
+            g.unrolling.begin_trip(sure_trips, inputs)
+            outputs = _call_if(g, running, body, inputs)
+            (condition,), state = tensors(outputs[:1]), outputs[1 : 1 + carried]
+            rows.append(tensors(outputs[1 + carried :]))
+            if masked:
+                results = [_select(g, running, *pair) for pair in zip(state, results, strict=True)]
+                # A finished loop keeps its state. Counters go on, so that they stay constants.
+                state = [s if _is_constant(s) else r for s, r in zip(state, results, strict=True)]
+                running = g.op("And", running, g.reshape(condition, []))
+            else:
+                results, running = state, g.reshape(condition, [])
     stacks = [
         _stacked(g, [row[i - carried] for row in rows], body.outputs[1 + i], 0)
         if g.wants(i)
@@ -134,6 +137,37 @@ def loop(
         for i in scanned
     ]
     return (*results, *stacks)
+
+
+def _sure_trips(
+    g: Context, body: ir.Graph, limit: int | None, condition: ir.Value, state: Sequence[Item]
+) -> int:
+    """How many trips a Loop takes at least, if it takes one.
+
+    A loop around others is worth counting first, by folding only what its condition needs.
+    """
+    if keeps_going(body):
+        return limit if limit is not None and limit <= _most_trips(body) else 1
+    if not loops_in(body):
+        return 1
+    inputs, positions, outputs = [condition, *state], [0], [body.outputs[0]]
+    for _ in inputs:  # each round finds the carried values that the last ones need
+        nodes = traversal.needed_nodes(body, outputs)
+        read = {*outputs, *(value for node in nodes for value in traversal.reads(node))}
+        positions = [i for i, value in enumerate(body.inputs[1:]) if i == 0 or value in read]
+        outputs = [body.outputs[i] for i in positions]
+    if any(map(traversal.subgraphs, nodes)):
+        return 1
+    counter = cast(ir.Graph, ir.GraphView(body.inputs, outputs, nodes=nodes))
+    most = _MOST_TRIPS_COUNTED if limit is None else min(limit, _MOST_TRIPS_COUNTED)
+    for trip in range(most):
+        known = all(_is_constant(inputs[i]) for i in positions)
+        if not (known and g.number(tensors(inputs[:1])[0], "condition")):
+            return trip
+        results = g.call(counter, [_trip_number(g, body, trip), *inputs])
+        for position, result in zip(positions, results, strict=True):
+            inputs[position] = result
+    return most
 
 
 def _is_constant(item: Item) -> bool:
@@ -183,10 +217,12 @@ def scan(
     need_unrollable(body, lengths[0])
     columns = _directed([unstack(g, x, axis) for x, axis in scanned], scan_input_directions)
     rows = []
-    for elements in zip(*columns, strict=True):
-        outputs = tensors(g.call(body, [*state, *elements]))
-        state = outputs[:carried]
-        rows.append(outputs[carried:])
+    with g.unrolling.loop(g.node, body):
+        for elements in zip(*columns, strict=True):
+            g.unrolling.begin_trip(lengths[0], [*state, *elements])
+            outputs = tensors(g.call(body, [*state, *elements]))
+            state = outputs[:carried]
+            rows.append(outputs[carried:])
     columns = _directed(
         [[row[i] for row in rows] for i in range(len(declared))], scan_output_directions
     )

@@ -88,7 +88,11 @@ def sequence_map(g: Context, first: Tensors, *others: Item, body: ir.Graph) -> t
     columns = [other if isinstance(other, list) else [other] * len(first) for other in others]
     if any(len(column) != len(first) for column in columns):
         raise Refusal("its sequences differ in length")
-    rows = [tensors(g.call(body, inputs)) for inputs in zip(first, *columns, strict=True)]
+    rows = []
+    with g.unrolling.loop(g.node, body):
+        for inputs in zip(first, *columns, strict=True):
+            g.unrolling.begin_trip(len(first), inputs)
+            rows.append(tensors(g.call(body, inputs)))
     return tuple([row[i] for row in rows] for i in range(len(body.outputs)))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ipu_bridge.base.files import StrPath, written_atomically
+from ipu_bridge.errors import printable
 from ipu_bridge.planner.report import page, text
 from ipu_bridge.planner.report.data import IpuEstimate, LayerEstimate, ReportData, TensorEstimate
 
@@ -21,4 +22,4 @@ class Report(ReportData):
             file.write(page.render(self).encode())
 
     def __repr__(self) -> str:
-        return text.summary(self)
+        return printable(text.summary(self), keep_lines=True)

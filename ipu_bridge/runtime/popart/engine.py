@@ -14,6 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.forks import never_free_in_child
 from ipu_bridge.base.popart_options import check_for_state
 from ipu_bridge.base.tensors import IArray
 from ipu_bridge.dialect.values import dims, dtype
@@ -47,6 +48,7 @@ class Engine:
         **settings: Any,
     ) -> None:
         """`options` are PopART's, by dotted name. `settings` are further fields of the driver's."""
+        never_free_in_child(self)
         self._variables, self._count = variables, segment.micro_batches
         self._inputs = [value.name for value in segment.streamed_inputs]
         self._result_count = len(anchors := segment.streamed_outputs)
