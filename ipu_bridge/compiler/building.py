@@ -17,7 +17,8 @@ from ipu_bridge.base.options import Options
 from ipu_bridge.compiler import state
 from ipu_bridge.compiler.batch_axes import with_batch_axes
 from ipu_bridge.compiler.cuts import find_cuts
-from ipu_bridge.compiler.probing import output_shapes, with_constants
+from ipu_bridge.compiler.prefixes import require_real_prefixes
+from ipu_bridge.compiler.probing import output_shapes, specialized, with_constants
 from ipu_bridge.compiler.request import Request
 from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import MAIN, Entry, Executable, Placement, Segment, Variant
@@ -91,10 +92,8 @@ def build_variant(source: Source, request: Request, shapes: Mapping[str, Dims]) 
     graph, ports = lowered.model.graph, Signature.of_ports(lowered.inputs, lowered.outputs)
     if feeding:
         ports = state.make_resident(graph, ports, feeding)
-    elif rows := options.batch_size:
-        outputs = with_batch_axes(
-            graph, ports.outputs, rows, lambda: _shapes_for_two_rows(source, request, shapes)
-        )
+    elif options.batch_size:
+        outputs = with_batch_axes(source, request, shapes, graph, ports.outputs)
         ports = replace(ports, outputs=outputs)
     return planned(lowered, ports, options, tuple(feeding))
 
@@ -145,15 +144,6 @@ def dump_folder(request: Request, shapes: Mapping[str, Dims]) -> Path | None:
     return request.dump / "_".join("x".join(map(str, shape)) for shape in shapes.values())[:200]
 
 
-def _shapes_for_two_rows(
-    source: Source, request: Request, shapes: Mapping[str, Dims]
-) -> list[Dims] | None:
-    doubled = {name: (2, *shape[1:]) for name, shape in shapes.items()}
-    if any(request.declared[name].mismatch(shape) for name, shape in doubled.items()):
-        return None
-    return output_shapes(source, request, doubled, request.options.outputs)
-
-
 def _with_cuts(
     source: Source, request: Request, variants: Sequence[Variant], carried: Mapping[str, Dims]
 ) -> list[Variant]:
@@ -169,4 +159,11 @@ def _with_cuts(
     if source.example_shapes and probe(signature.input_shapes) != list(signature.output_shapes):
         by_name = names  # the capture has other outputs than the run
     cuts = find_cuts(batching, names, known, probe) if names else ()
-    return [replace(variant, cuts=cuts) for variant in variants]
+    variants = [replace(variant, cuts=cuts) for variant in variants]
+
+    def graph_for(shapes: Shapes, output: str) -> ir.Graph | None:
+        return specialized(source, request, {**batching.named(shapes), **carried}, (output,))
+
+    for variant in variants:
+        require_real_prefixes(request, variant, graph_for)
+    return variants

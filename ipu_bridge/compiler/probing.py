@@ -1,8 +1,10 @@
-"""Find a source's output shapes without compiling it."""
+"""Find a source's output shapes, or its graph for other shapes, without compiling it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+
+import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Dims
 from ipu_bridge.base.options import Options
@@ -30,3 +32,14 @@ def output_shapes(
     except CompileError:
         return None
     return [port.shape for port in ports]
+
+
+def specialized(
+    source: Source, request: Request, shapes: Mapping[str, Dims], outputs: tuple[str, ...] = ()
+) -> ir.Graph | None:
+    """The source in dialect operators, before any pass; None if it cannot take these inputs."""
+    try:
+        model, options = source.graph(with_constants(request, shapes)), Options(outputs=outputs)
+        return specialize(model, shapes, request.constants, options, None)[0]
+    except CompileError:
+        return None

@@ -41,6 +41,8 @@ class Batching:
         """What a call takes or gives, from what one micro-batch does."""
         if spec.shape is None or (self.micro_batches == 1 and not self.step_rows):
             return spec
+        if self.step_rows and rows.batch_axis(spec) is None:
+            return spec
         spec = replace(spec, shape=spec.shape or (1,))
         size = cast(Dims, spec.shape)[spec.batch_axis]
         if self.step_rows or not isinstance(size, int):
@@ -163,10 +165,9 @@ class Batching:
 
         Where a call is exactly one step, that is `step` itself.
         """
-        axes = [spec.batch_axis for spec in outputs]
-        if self.step_rows and any(axes):
+        if self.step_rows and any(rows.batch_axis(spec) != 0 for spec in outputs):
             count = self.micro_batches
-            step = functools.partial(rows.in_steps_along, step, self.step_rows, count, axes)
+            step = functools.partial(rows.in_steps_along, step, self.step_rows, count, outputs)
         elif self.step_rows and call[0][0] != self.step_rows:
             step = functools.partial(rows.in_steps, step, self.step_rows)
         if self.shapes_for(call) == self.micro_batch_shapes(call):

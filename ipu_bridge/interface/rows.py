@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
 from ipu_bridge.base.dtypes import Array, Dims
 from ipu_bridge.base.tensors import IArray
 from ipu_bridge.errors import InputError
+from ipu_bridge.interface.signature import TensorSpec
 
 # One step of a loaded graph: its micro-batches are joined along axis 0, both ways.
 Step = Callable[[Sequence[IArray]], list[Array]]
@@ -54,21 +56,34 @@ def in_steps(step: Step, step_rows: int, inputs: Sequence[IArray]) -> list[Array
     return results
 
 
+def batch_axis(spec: TensorSpec) -> int | None:
+    """Where an output has its rows. One that has none gives its rank, which is no axis."""
+    return spec.batch_axis if spec.batch_axis < len(spec.shape or ()) else None
+
+
 def in_steps_along(
-    step: Step, step_rows: int, count: int, axes: Sequence[int], inputs: Sequence[IArray]
+    step: Step, step_rows: int, count: int, outputs: Sequence[TensorSpec], inputs: Sequence[IArray]
 ) -> list[Array]:
-    """As `in_steps`, for `count` micro-batches whose results have their rows along `axes`."""
+    """As `in_steps`, for `count` micro-batches whose results have rows on any axis, or none."""
+    axes = list(map(batch_axis, outputs))
+    results: dict[int, Array] = {}
 
     def with_rows_first(given: Sequence[IArray]) -> list[Array]:
-        results = []
-        for result, axis in zip(step(given), axes, strict=True):
-            stack = result.reshape(count, len(result) // count, *result.shape[1:])
-            moved = np.moveaxis(stack, axis + 1, 1)
-            results.append(moved.reshape(count * moved.shape[1], *moved.shape[2:]))
-        return results
+        parts = []
+        for index, (result, axis) in enumerate(zip(step(given), axes, strict=True)):
+            stack = result.reshape(count, *cast(Dims, outputs[index].shape))
+            if axis is None:
+                results[index] = np.array(stack[0])
+            else:
+                moved = np.moveaxis(stack, axis + 1, 1)
+                parts.append(moved.reshape(count * moved.shape[1], *moved.shape[2:]))
+        return parts
 
-    results = in_steps(with_rows_first, step_rows, inputs)
-    return [np.ascontiguousarray(np.moveaxis(y, 0, a)) for y, a in zip(results, axes, strict=True)]
+    joined_rows = iter(in_steps(with_rows_first, step_rows, inputs))
+    for index, axis in enumerate(axes):
+        if axis is not None:
+            results[index] = np.ascontiguousarray(np.moveaxis(next(joined_rows), 0, axis))
+    return [results[index] for index in range(len(axes))]
 
 
 def resized(array: Array, shape: Dims, target: Dims, count: int, fill: float = 0) -> Array:

@@ -112,6 +112,90 @@ def test_an_axis_that_cannot_be_cut_is_refused(body, buckets, cause):
         ipu_bridge.compile(source, buckets=buckets, input_shapes={"x": (2, 3)})
 
 
+SEQUENCE_WEIGHTS = {
+    "flat": [-1],
+    "last": [-1],
+    "far": [-99],
+    "one": [1],
+    "end": [99],
+    "pads": [0, 0, 0, 2],
+    "twice": [1, 2],
+    "token": normal(2, 1),
+    "five": 5.0,
+    "start": 0,
+    "step": 1,
+}
+
+
+def sequence_model(body):
+    return parse(f"g (float[2, T] x) => (y) {{ {body} }}", **SEQUENCE_WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "[bad] f = Reshape(x, flat) y = Tanh(f)",
+        "[bad] c = Concat<axis = 1>(x, x) y = Softmax(c)",
+        "[bad] y = Concat<axis = 1>(x, token)",
+        "[bad] r = Slice(x, last, far, one, last) y = Transpose(r)",
+        "[bad] y = Tile(x, twice)",
+        "[bad] y = Pad(x, pads, five)",
+        "n = Shape<start = 1>(x) [bad] y, i = TopK(x, n)",
+    ],
+)
+def test_padding_before_real_elements_is_refused(body):
+    with pytest.raises(ipu_bridge.CompileError, match=r"'bad'.*padding before real elements"):
+        ipu_bridge.compile(sequence_model(body), buckets={"T": [4, 8]})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Shape(x)",
+        "s = Shape(x) n = Gather(s, step) r = Range(start, n, step) y = Sub(n, r)",
+    ],
+)
+def test_an_output_of_the_buckets_size_is_refused(body):
+    with pytest.raises(ipu_bridge.CompileError, match=r"'y'.*computed from sizes"):
+        ipu_bridge.compile(sequence_model(body), buckets={"T": [4, 8]})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose(x) y = Reshape(t, flat)",
+        "y = Concat<axis = 1>(token, x)",
+        "y = Concat<axis = 0>(x, x)",
+        "y = Pad(x, pads)",
+        "r = Slice(x, last, far, one, last) t = Tanh(r) y = Slice(t, last, far, one, last)",
+        "c = Concat<axis = 1>(token, x) t = Tanh(c) y = Slice(t, one, end, one)",
+        "s = Shape(x) n = Gather(s, step) y = Range(start, n, step)",
+        "y = Shape<end = 1>(x)",
+    ],
+)
+def test_real_elements_that_come_first_are_kept(body):
+    source = sequence_model(body)
+    model = ipu_bridge.compile(source, buckets={"T": [4, 8]})
+    for length in range(1, 9):
+        agrees(model, source, x=normal(2, length))
+
+
+def test_a_convolution_may_feel_the_padding_near_its_edge():
+    source = parse(
+        """g (float[1, 1, T] x) => (y) { p = Pad<mode = "reflect">(x, pads) c = Conv(p, k)
+        d = Conv<strides = [2], pads = [1, 1]>(c, k) y = ConvTranspose<strides = [2]>(d, k) }""",
+        pads=[0, 0, 1, 0, 0, 1],
+        k=normal(1, 1, 3),
+    )
+    x = normal(1, 1, 21)
+    got, (expected,) = (
+        ipu_bridge.compile(source, buckets={"T": [32]})(x),
+        onnx_runtime(source, {"x": x}),
+    )
+    assert got.shape == expected.shape
+    assert_close(got[..., :16], expected[..., :16])
+
+
 def test_an_axis_number_covers_the_dimensions_other_places():
     source = parse("g (float[1, T] x, float[T] bias) => (y) { y = Add(x, bias) }")
     agrees(ipu_bridge.compile(source, buckets={1: [4, 8]}), source, x=normal(1, 5), bias=normal(5))

@@ -15,7 +15,7 @@ from ipu_bridge.dialect import operators
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.evaluate import evaluate
 from ipu_bridge.dialect.operators import MIXED, OPERATORS, Gradient, Operator, Results
-from ipu_bridge.dialect.rows import follow_rows
+from ipu_bridge.dialect.rows import RowProof
 from ipu_bridge.dialect.values import attributes, constant, dims, dtype, new_value
 from ipu_bridge.planner.kernels import backward_kernels, forward_kernels
 from ipu_bridge.planner.plan import Plan
@@ -176,4 +176,4 @@ def test_a_convolution_over_a_batch_in_its_channels_mixes_rows_unless_grouped(gr
     g, weights = Builder(graph), np.ones((3, 3 // group, 2, 2), F32)
     y = g.op("Conv", g.reshape(x, [1, 3, 4, 4]), weights, **WINDOW, dilations=[1, 1], group=group)
     graph.outputs.append(y)
-    assert follow_rows(graph, 3) == ((y.producer(), {}) if mixes else (None, {y: 1}))
+    assert RowProof(graph, 3).doubts[y] == (y.producer(), mixes)

@@ -51,9 +51,9 @@ def test_micro_batches_are_joined_along_axis_0_which_scalars_gain():
         "n = Shape<end = 1>(x) r = Range(zero, n, one) c = Cast<to = 1>(r) u = Unsqueeze(c, one) "
         "[mix] j = Concat<axis = 1>(u, x) y = Add(j, half)",
         "u = Unsqueeze(x, one) [mix] m, y = MaxPool<kernel_shape = [2]>(u)",
-        "r = Gather(x, zero) [mix] y = Sub(x, r)",
-        "a, b = Split<num_outputs = 2>(x) [mix] y = Concat<axis = 0>(b, a)",
-        "a, b = Split<num_outputs = 2>(x) [mix] s = Add(a, b) y = Concat<axis = 0>(s, s)",
+        "[mix] r = Gather(x, zero) y = Sub(x, r)",
+        "[mix] a, b = Split<num_outputs = 2>(x) y = Concat<axis = 0>(b, a)",
+        "[mix] a, b = Split<num_outputs = 2>(x) s = Add(a, b) y = Concat<axis = 0>(s, s)",
     ],
 )
 def test_batch_size_refuses_a_model_that_mixes_rows(body):
@@ -76,7 +76,82 @@ def test_batch_size_accepts_attention_and_refuses_other_shapes():
     with pytest.raises(ipu_bridge.OptionError, match="free first dimension"):
         ipu_bridge.compile(parse("g (float[1, 4] x) => (y) { y = Relu(x) }"), batch_size=2)
     with pytest.raises(ipu_bridge.CompileError, match="no one axis"):
-        ipu_bridge.compile(parse("g (float[N, 4] x) => (y) { y = ReduceSum(x) }"), batch_size=2)
+        ipu_bridge.compile(
+            parse("g (float[N, 4] x) => (y) { y = Tile(x, r) }", r=[2, 1]), batch_size=2
+        )
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = Shape<end = 1>(x) c = Cast<to = 1>(n) [mix] d = Div(x, c) y = Relu(d)",
+        "n = Shape<end = 1>(x) p = Slice(table, zero, n, zero) [mix] a = Add(x, p) y = Relu(a)",
+        "[mix] p = Pad(x, pads) s = Slice(p, zero, last, zero) y = Sub(x, s)",
+        "[mix] m = ReduceMax(x) y = Sub(x, m)",
+    ],
+)
+def test_the_place_and_the_number_of_rows_count_at_any_batch_size(body, batch):
+    weights = {"zero": [0], "last": [-1], "pads": [1, 0, 0, 0], "table": normal(9, 4)}
+    source = parse(f"g (float[N, 4] x) => (y) {{ {body} }}", **weights)
+    with pytest.raises(ipu_bridge.CompileError, match=r"'mix'.*mixes the rows"):
+        ipu_bridge.compile(source, batch_size=batch)
+
+
+@pytest.mark.parametrize(("batch", "steps"), [(1, 1), (4, 1), (4, 2)])
+def test_an_output_without_rows_is_returned_whole(batch, steps, tmp_path):
+    source = parse(
+        """g (float[N, 4] x) => (anchors, y, width, zeros) { anchors = Neg(w) y = Transpose(x)
+        s = Shape(x) width = Gather(s, one) zeros = ConstantOfShape(s) }""",
+        w=W,
+        one=1,
+    )
+    ipu_bridge.compile(source, batch_size=batch, batches_per_step=steps).save(tmp_path / "m.ipub")
+    model = ipu_bridge.load(tmp_path / "m.ipub")
+    for x in (normal(3, 4), normal(8, 4)):
+        for got, expected in zip(model(x), onnx_runtime(source, {"x": x}), strict=True):
+            assert_close(got, expected)
+
+
+def test_an_output_of_the_number_of_rows_is_refused():
+    with pytest.raises(ipu_bridge.CompileError, match=r"'y'.*number"):
+        ipu_bridge.compile(parse("g (float[N, 4] x) => (y) { y = Shape(x) }"), batch_size=2)
+
+
+def test_a_model_that_takes_only_one_row_runs_each_alone():
+    source, x = (
+        parse("g (float[1, 4] x) => (y) { y = LayerNormalization<axis = 0>(x, k) }", k=W[0]),
+        W,
+    )
+    expected = np.concatenate([onnx_runtime(source, {"x": row[None]})[0] for row in x])
+    assert_close(ipu_bridge.compile(source, batch_size=1)(x), expected)
+
+
+def test_a_trial_needs_examples_if_made_up_ids_are_not_valid():
+    source = parse(
+        """g (int64[N, 2] x) => (y) { i = Sub(x, first) e = Gather(w, i)
+        r = Slice(e, last, far, zero, last) t = Tanh(r) y = Slice(t, last, far, zero, last) }""",
+        w=W,
+        first=100,
+        last=[-1],
+        far=[-99],
+        zero=[0],
+    )
+    x = np.array([[100, 101], [103, 102], [101, 101]])
+    with pytest.raises(ipu_bridge.CompileError, match="Give example_inputs"):
+        ipu_bridge.compile(source, batch_size=2)
+    assert_close(ipu_bridge.compile(source, batch_size=2, example_inputs=x)(x), np.tanh(W[x - 100]))
+
+
+def test_a_live_model_that_counts_its_rows_is_refused():
+    paddle = pytest.importorskip("paddle")
+
+    class Scaled(paddle.nn.Layer):
+        def forward(self, x):
+            return x / x.shape[0]
+
+    with pytest.raises(ipu_bridge.CompileError, match="place or number"):
+        ipu_bridge.compile(Scaled(), example_inputs=W, batch_size=2)
 
 
 def test_a_fixed_batch_is_named_as_the_cause():

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ipu_bridge.dialect.operators.record import MIXED
+from ipu_bridge.dialect.shapes import static_numbers
 from ipu_bridge.dialect.values import attributes, operands, rank, scalar
 
 
@@ -26,7 +27,7 @@ def _outside(combined: Sequence[int], node: ir.Node, axis: int, y: ir.Value) -> 
 
 
 def same_position(node: ir.Node, index: int, axis: int, y: ir.Value) -> int:
-    """The axis keeps its number. Windows that overlap along it are not reported as mixing."""
+    """The axis keeps its number. If it keeps its size too, each position stays where it was."""
     return axis
 
 
@@ -43,8 +44,8 @@ def permuted(node: ir.Node, index: int, axis: int, y: ir.Value) -> int:
     return list(attributes(node)["perm"]).index(axis)
 
 
-def flipped(node: ir.Node, index: int, axis: int, y: ir.Value) -> int:
-    return MIXED if axis in attributes(node)["dimensions"] else axis
+def flipped(node: ir.Node, index: int, axis: int, y: ir.Value) -> int | None:
+    return None if axis in attributes(node)["dimensions"] else axis
 
 
 def reduced(node: ir.Node, index: int, axis: int, y: ir.Value) -> int:
@@ -86,10 +87,30 @@ def convolved(node: ir.Node, index: int, axis: int, y: ir.Value) -> int | None:
     """With several groups the channels may hold a batch, so only one group surely mixes them."""
     if index > 0:
         return None
-    return MIXED if axis == 1 and attributes(node)["group"] == 1 else axis
+    if axis == 1:
+        return MIXED if attributes(node)["group"] == 1 else None
+    return windowed(node, index, axis, y)
 
 
-def per_sample(node: ir.Node, index: int, axis: int, y: ir.Value) -> int:
+def windowed(node: ir.Node, index: int, axis: int, y: ir.Value) -> int | None:
+    """A spatial axis is followed only if each window is one element, in its own place."""
+    attrs, spatial = attributes(node), axis - 2
+    if spatial < 0:
+        return axis
+    if "kernel_shape" not in attrs:
+        return MIXED
+    is_single = attrs["kernel_shape"][spatial] == attrs["strides"][spatial] == 1
+    return axis if is_single and not any(attrs["pads"][spatial :: rank(y) - 2]) else None
+
+
+def resized(node: ir.Node, index: int, axis: int, y: ir.Value) -> int | None:
+    return axis if static_numbers(operands(node)[2])[axis] == 1 else None
+
+
+def per_sample(node: ir.Node, index: int, axis: int, y: ir.Value) -> int | None:
+    """With several groups the channels may hold a batch, as in a convolution."""
+    if index > 0 or (axis == 1 and attributes(node)["num_groups"] > 1):
+        return None
     return 0 if axis == 0 else MIXED
 
 
@@ -97,4 +118,5 @@ def recurrent(node: ir.Node, index: int, axis: int, y: ir.Value) -> int | None:
     """The input is [time, batch, features], and every result ends in [batch, hidden]."""
     if (index, axis) == (0, 0):
         return MIXED
-    return rank(y) - 2 if axis == 1 else None
+    is_weight = index in (1, 2, 3)
+    return rank(y) - 2 if axis == 1 and not is_weight else None

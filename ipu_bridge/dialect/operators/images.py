@@ -148,7 +148,7 @@ _pool = functools.partial(
     optional=0,
     may_be_empty=(),
     restrictions=None,
-    axes=axis_rules.same_position,
+    axes=axis_rules.windowed,
 )
 
 OPERATORS = {
@@ -207,7 +207,7 @@ OPERATORS = {
         restrictions=_resize_restrictions,
         shapes=_resize_shape,
         kernel=KernelKind.RESIZE,
-        axes=axis_rules.same_position,
+        axes=axis_rules.resized,
         results=Results.MAY_OVERFLOW,
         numerics=Numerics.KEEPS_MAGNITUDE,
         carries_infinity=False,
