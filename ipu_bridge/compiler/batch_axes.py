@@ -30,6 +30,8 @@ from ipu_bridge.interface.signature import TensorSpec
 _WAY_OUT = "Compile without batch_size, or end the model earlier with outputs=."
 _MIXES = "mixes the rows of a batch, or depends on their place or number"
 _SO_WHAT = "so splitting or padding a batch would change the results"
+# Odd, so that the parity changes, and enough to show what begins only after the first few rows.
+_MORE_ROWS = 9
 # Source operators that neither read a size nor hold one, so they lower alike for any batch.
 _BLIND_TO_SIZES = (OPERATORS.keys() - MOVEMENT - {"Resize"}) | {
     *("Concat", "Constant", "Flatten", "Gather", "Identity", "Transpose", "Unsqueeze"),
@@ -78,7 +80,7 @@ def _graphs_by_rows(
 ) -> dict[int, ir.Graph]:
     """The model for its batch and, if it takes another number of rows, for one such."""
     graphs: dict[int, ir.Graph] = {}
-    for count in dict.fromkeys((rows, max(rows + 1, 3), 2 * rows, max(rows - 1, 1))):
+    for count in dict.fromkeys((rows, rows + _MORE_ROWS, rows + 1, 2 * rows, max(rows - 1, 1))):
         resized = {name: (count, *shape[1:]) for name, shape in shapes.items()}
         if not any(request.declared[name].mismatch(shape) for name, shape in resized.items()):
             graph = specialized(source, request, resized, request.options.outputs)
