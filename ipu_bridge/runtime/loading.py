@@ -39,7 +39,8 @@ class _Converting:
         self._step, self._outputs, self._count = step, segment.ports.outputs, segment.micro_batches
         streamed = [(i, s.name) for i, s in enumerate(segment.ports.inputs) if not s.is_empty]
         self._feeds = list(zip(streamed, map(dtype, segment.streamed_inputs), strict=True))
-        self._warned_of: set[str] = set()
+        self._doubles = [i for i, spec in enumerate(self._outputs) if spec.dtype == F64]
+        self._warned_of: set[str | int] = set()  # inputs by name, and outputs by position
 
     def __call__(self, inputs: Sequence[IArray]) -> list[Array]:
         feeds = []
@@ -49,12 +50,21 @@ class _Converting:
                 self._warned_of.add(name)
                 _log.warning("The input %r %s.", name, loss)
         results = iter(self._step(feeds))
-        return [
+        outputs = [
             np.empty(joined_shape(cast(Dims, spec.shape), self._count), spec.dtype)
             if spec.is_empty
             else IArray(next(results)).astype(cast(DType, spec.dtype)).numpy()
             for spec in self._outputs
         ]
+        for index in self._doubles:
+            if index not in self._warned_of and not np.isfinite(outputs[index]).all():
+                self._warned_of.add(index)
+                _log.warning(
+                    "The float64 output %r is not finite. The device computes it in float32, which "
+                    "overflows past 3.4e38; if that is the cause, compute it on the host.",
+                    self._outputs[index].name,
+                )
+        return outputs
 
 
 def _loss(given: IArray, converted: IArray) -> str | None:

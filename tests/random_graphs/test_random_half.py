@@ -34,14 +34,25 @@ def is_within_tolerance(got, expected):
     return True
 
 
+def has_broken_down(result):
+    """ONNX Runtime's int32 sums saturate where ours wrap, and its variances can cancel to NaN."""
+    if result.dtype == np.int32:
+        return np.isin(result, [-(2**31), 2**31 - 1]).any()
+    return result.dtype == np.float32 and np.isnan(result).any()
+
+
 def outcome(seed, caplog):
-    """Whether the results are right, and the warnings. None if the source cannot run the inputs."""
+    """Whether the results are right, and the warnings. None if there is no reference."""
     model, feeds = generate(seed)
     feeds = enlarged(feeds, seed)
     try:
         expected = onnx_runtime(model, feeds)
     except ORT_REFUSALS:
         return None
+    if any(map(has_broken_down, expected)):
+        in_float32 = ipu_bridge.compile(model).run(feeds)
+        if not is_within_tolerance([in_float32[y.name] for y in model.graph.output], expected):
+            return None
     caplog.clear()
     results = ipu_bridge.compile(model, precision="fp16", example_inputs=feeds).run(feeds)
     logged = (r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING)

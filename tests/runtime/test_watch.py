@@ -235,3 +235,12 @@ def test_a_float64_constant_that_float32_blurs(warnings):
     compiled(DIFFERENCE, {"t": np.array(1.7e9 + 1)})
     (message,) = warnings()
     assert "Sub 'since' by up to 1" in message
+
+
+def test_a_float64_result_past_the_range_of_float32(warnings):
+    model = compiled("g (double[1] x) => (y) { y = Exp(x) }")
+    assert_close(model(np.array([80.0])), np.exp([80.0]))
+    assert not warnings()
+    assert model(np.array([100.0])) == model(np.array([200.0])) == np.inf
+    (message,) = warnings()
+    assert "output 'y' is not finite" in message
