@@ -49,8 +49,9 @@ def compile(
     the first call, and again for each new shape.
 
     Args:
-        source: the path of an ONNX, TinyMaix or Paddle file, a Paddle prefix, or a folder; ONNX as
-            bytes or a ModelProto; a `paddle.nn.Layer`; or a `torch.nn.Module`.
+        source: the path of an ONNX, TinyMaix or Paddle file, a Paddle prefix, or a folder; a
+            Paddle `(program, weights)` as paths or bytes; ONNX as bytes or a ModelProto; a
+            `paddle.nn.Layer`; or a `torch.nn.Module`.
         input_shapes: shapes by input name, to fix free dimensions.
         example_inputs: tensors, in order or by name, whose shapes do the same. With "fp16", real
             values are also used to compare the model with float32.

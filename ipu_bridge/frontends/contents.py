@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ipu_bridge.base.files import checked_size
 from ipu_bridge.errors import FileError
-from ipu_bridge.frontends.paddle.location import programs_in
+from ipu_bridge.frontends.paddle.location import holds_program, programs_by_content, programs_in
 
 MODEL_SUFFIXES = (".onnx", ".tmdl", ".ipub")
 _HEAD_BYTES = 512
@@ -90,10 +90,12 @@ def model_path(path: Path, suffixes: Collection[str] = MODEL_SUFFIXES) -> Path:
         if not path.is_dir():
             return path
         files = sorted(p for p in path.iterdir() if not p.name.startswith(".") and p.is_file())
+        others = [file for file in files if file.suffix.lower() in suffixes]
         programs = programs_in(path) if ".onnx" in suffixes else []
+        if ".onnx" in suffixes and not programs + others:
+            programs = programs_by_content(path)
     except OSError as error:
         raise FileError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
-    others = [file for file in files if file.suffix.lower() in suffixes]
     if len(programs) == 1 or len(programs + others) == 1:
         return (programs + others)[0]
     if programs or others:
@@ -111,7 +113,8 @@ def refuse_other_formats(path: Path, expected: str) -> None:
     """Name a file that is plainly not of the `expected` kind. Its suffix does not count."""
     checked_size(path, "the model")
     found = format_of(path)
-    if found and not (found is _TEXT and path.suffix == ".json"):  # Paddle 3's programs are text
+    is_json = path.suffix == ".json" or holds_program(path)  # Paddle 3's programs are text
+    if found and not (found is _TEXT and is_json):
         raise FileError(f"{path} is not {expected}: it is {found.name}. {found.way_out}")
 
 

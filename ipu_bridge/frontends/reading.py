@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ipu_bridge.errors import FileError, OptionError
 from ipu_bridge.frontends import contents, tinymaix
 from ipu_bridge.frontends.live import is_paddle_layer, is_torch_module
 from ipu_bridge.frontends.onnx import reader as onnx_reader
-from ipu_bridge.frontends.paddle.location import locate
+from ipu_bridge.frontends.paddle.location import ModelFiles, locate
 from ipu_bridge.frontends.source import Provider, Source
 from ipu_bridge.frontends.stored import StoredSource
 
@@ -52,8 +53,15 @@ def read(given: Any, ends: Sequence[str] = (), mapped: bool = False) -> ir.Model
 
     The result owns its weights, unless `mapped` lets them stay in the file for a short-lived use.
     """
-    if isinstance(given, str | os.PathLike):
-        return _from_path(contents.model_path(as_path(given)), ends, mapped)
+    with _naming_unreadable_files():
+        if isinstance(given, str | os.PathLike):
+            given = contents.model_path(as_path(given))
+        if files := _paddle_files(given):
+            from ipu_bridge.frontends.paddle import reader
+
+            return reader.read(files, ends, mapped)
+        if isinstance(given, Path):
+            return _from_path(given)
     if isinstance(given, bytes | bytearray | memoryview):
         return onnx_reader.from_bytes(bytes(given))
     if isinstance(given, ir.Model):
@@ -62,22 +70,42 @@ def read(given: Any, ends: Sequence[str] = (), mapped: bool = False) -> ir.Model
         return onnx_reader.from_proto(given)
     raise OptionError(
         f"Cannot compile an object of type {type(given).__name__}. Give a model's path, ONNX as "
-        "bytes or a ModelProto, a paddle.nn.Layer or a torch.nn.Module."
+        "bytes or a ModelProto, Paddle's (program, weights), a paddle.nn.Layer or a "
+        "torch.nn.Module."
     )
 
 
-def _from_path(path: Path, ends: Sequence[str], mapped: bool) -> ir.Model:
+def _paddle_files(given: Any) -> ModelFiles | None:
+    if isinstance(given, tuple | list):
+        if len(given) != 2:
+            raise OptionError(f"A Paddle model is a pair, (program, weights); got {len(given)} items.")
+        program, weights = given
+        files = ModelFiles(_path_or_bytes(program), None if weights is None else _path_or_bytes(weights))
+    elif isinstance(given, Path) and (found := locate(given)):
+        files = found
+    else:
+        return None
+    if isinstance(files.program, Path):
+        contents.refuse_other_formats(files.program, "a Paddle program")
+    return files
+
+
+def _path_or_bytes(given: Any) -> Path | bytes:
+    return bytes(given) if isinstance(given, bytes | bytearray | memoryview) else as_path(given)
+
+
+def _from_path(path: Path) -> ir.Model:
     if path.suffix.lower() == ".ipub":
         raise OptionError(f"{path} is already compiled. Open it with ipu_bridge.load.")
-    try:
-        if path.suffix.lower() == ".tmdl":
-            return tinymaix.read(path)
-        if files := locate(path):
-            from ipu_bridge.frontends.paddle import reader
+    if path.suffix.lower() == ".tmdl":
+        return tinymaix.read(path)
+    contents.refuse_other_formats(path, "an ONNX model")
+    return onnx_reader.from_file(path)
 
-            contents.refuse_other_formats(files.program, "a Paddle program")
-            return reader.read(files, ends, mapped)
-        contents.refuse_other_formats(path, "an ONNX model")
-        return onnx_reader.from_file(path)
+
+@contextlib.contextmanager
+def _naming_unreadable_files() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise FileError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+        raise FileError(f"Cannot read {error.filename or 'the model'}: {error.strerror}.") from error

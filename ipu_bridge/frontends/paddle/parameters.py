@@ -1,4 +1,4 @@
-"""Read a `.pdiparams` file.
+"""Read the weights of a saved model, such as a `.pdiparams` file.
 
 Records follow each other with no names, count or padding, in the order of the sorted parameter
 names. Each is: u32 version, u64 LoD levels, u32 version, i32 n, n bytes of TensorDesc, the data.
@@ -32,26 +32,55 @@ class _BadRecord(Exception):
     pass
 
 
-def read_parameters(path: Path, types: Mapping[str, TensorType]) -> dict[str, NDArray[Any]]:
-    """Read-only views of the mapped file."""
+def read_parameters(given: Path | bytes, types: Mapping[str, TensorType]) -> dict[str, NDArray[Any]]:
+    """From a combined file, its content, or a folder with a file for each."""
+    if isinstance(given, bytes):
+        return _records(given, types, "The weights in memory")
+    if given.is_dir():
+        return _from_folder(given, types)
+    return _records(_mapped(given), types, str(given))
+
+
+def _mapped(path: Path) -> mmap.mmap:
     checked_size(path, "the weights")
     with path.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _from_folder(folder: Path, types: Mapping[str, TensorType]) -> dict[str, NDArray[Any]]:
+    arrays = {}
+    for name in sorted(types):
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise FileError(f"The parameter {name!r} names a file outside the folder {folder}.")
+        path = folder / name
+        if not path.is_file():
+            raise FileError(
+                f"The folder {folder} has no file for the parameter {name!r}. If one file holds "
+                "all the weights, give both paths as (program, weights)."
+            )
+        # A mapping keeps its file open, and there may be thousands of files.
+        arrays[name] = _records(_mapped(path), {name: types[name]}, str(path))[name].copy()
+    return arrays
+
+
+def _records(
+    file: mmap.mmap | bytes, types: Mapping[str, TensorType], label: str
+) -> dict[str, NDArray[Any]]:
     arrays, offset, name = {}, 0, ""
     for name in sorted(types):
         try:
-            arrays[name], offset = _record(mapped, offset, types[name])
+            arrays[name], offset = _record(file, offset, types[name])
         except _BadRecord as fault:
-            raise FileError(f"{path}: the parameter {name!r} at offset {offset} {fault}.") from None
-    if offset != len(mapped):
+            raise FileError(f"{label}: the parameter {name!r} at offset {offset} {fault}.") from None
+    if offset != len(file):
         raise FileError(
-            f"{path}: {len(mapped) - offset} bytes follow the last parameter, {name!r}, at offset "
+            f"{label}: {len(file) - offset} bytes follow the last parameter, {name!r}, at offset "
             f"{offset}. The weights may belong to another program."
         )
     return arrays
 
 
-def _record(file: mmap.mmap, offset: int, expected: TensorType) -> tuple[NDArray[Any], int]:
+def _record(file: mmap.mmap | bytes, offset: int, expected: TensorType) -> tuple[NDArray[Any], int]:
     def end_of(start: int, size: int) -> int:
         if start + size > len(file):
             raise _BadRecord(f"is cut short: the file is truncated at {len(file)} bytes")

@@ -13,6 +13,8 @@ import pytest
 
 import ipu_bridge
 from ipu_bridge.cli import main
+from ipu_bridge.frontends.paddle import reader
+from ipu_bridge.frontends.paddle.location import locate
 from ipu_bridge.frontends.paddle.messages import TensorDesc
 from ipu_bridge.frontends.paddle.parameters import read_parameters
 from ipu_bridge.frontends.paddle.program import TensorType
@@ -91,6 +93,69 @@ def test_the_file_names_of_paddle_1(tmp_path):
     shutil.copy(SAVED / "legacy/model.pdmodel", tmp_path / "__model__")
     shutil.copy(SAVED / "legacy/model.pdiparams", tmp_path / "__params__")
     assert_close(ipu_bridge.compile(tmp_path)(X), Y)
+
+
+PROGRAMS = ["pir/model.json", "legacy/model.pdmodel"]
+
+
+def renamed(program, folder):
+    shutil.copy(SAVED / program, folder / "net")
+    shutil.copy((SAVED / program).with_suffix(".pdiparams"), folder / "params")
+    (folder / "config.json").write_text("{}")
+    return folder / "net", folder / "params"
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_any_two_file_names(program, tmp_path):
+    pair = renamed(program, tmp_path)
+    for given in (pair, tuple(path.read_bytes() for path in pair), tmp_path, *pair):
+        assert_close(ipu_bridge.compile(given)(X), Y)
+
+
+@pytest.mark.parametrize(
+    ("copied", "message"), [("params", r"\(program, weights\)"), ("net", "several models")]
+)
+def test_files_that_pair_in_several_ways_are_not_guessed(copied, message, tmp_path):
+    renamed(PROGRAMS[0], tmp_path)
+    shutil.copy(tmp_path / copied, tmp_path / "other")
+    with pytest.raises(ipu_bridge.FileError, match=message):
+        ipu_bridge.compile(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ((SAVED / PROGRAMS[0], None), "give its weights"),
+        ((SAVED / PROGRAMS[0], b""), "weights in memory.*truncated"),
+        ((SAVED / PROGRAMS[0], SAVED / "absent"), "absent"),
+        ((SAVED / "pir/model.pdiparams", SAVED / PROGRAMS[0]), "not a valid Paddle program"),
+        ((b"", b""), "program in memory"),
+        ((SAVED / PROGRAMS[0],), "pair"),
+        ((1, 2), "path"),
+    ],
+)
+def test_a_bad_pair(given, message):
+    with pytest.raises((ipu_bridge.FileError, ipu_bridge.OptionError), match=message):
+        ipu_bridge.compile(given)
+
+
+def test_one_file_for_each_weight(tmp_path):
+    weights = reader.load(locate(SAVED / "legacy/model")).weights
+    shutil.copy(SAVED / "legacy/model.pdmodel", tmp_path / "__model__")
+    for name, data in weights.items():
+        (tmp_path / name).write_bytes(record(data))
+    for given in (tmp_path, tmp_path / "__model__", (tmp_path / "__model__", tmp_path)):
+        assert_close(ipu_bridge.compile(given)(X), Y)
+    (tmp_path / name).unlink()
+    with pytest.raises(ipu_bridge.FileError, match=f"no file for the parameter '{name}'"):
+        ipu_bridge.compile(tmp_path)
+
+
+def test_a_parameter_is_not_read_from_outside_its_folder(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "w").write_bytes(record(W))
+    with pytest.raises(ipu_bridge.FileError, match="outside the folder"):
+        read_parameters(tmp_path / "model", {"../w": TensorType(W.dtype, W.shape)})
 
 
 def test_a_program_saved_again_by_an_editor(tmp_path):
