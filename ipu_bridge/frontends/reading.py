@@ -78,9 +78,13 @@ def read(given: Any, ends: Sequence[str] = (), mapped: bool = False) -> ir.Model
 def _paddle_files(given: Any) -> ModelFiles | None:
     if isinstance(given, tuple | list):
         if len(given) != 2:
-            raise OptionError(f"A Paddle model is a pair, (program, weights); got {len(given)} items.")
+            raise OptionError(
+                f"A Paddle model is a pair, (program, weights); got {len(given)} items."
+            )
         program, weights = given
-        files = ModelFiles(_path_or_bytes(program), None if weights is None else _path_or_bytes(weights))
+        files = ModelFiles(
+            _path_or_bytes(program), None if weights is None else _path_or_bytes(weights)
+        )
     elif isinstance(given, Path) and (found := locate(given)):
         files = found
     else:
@@ -108,4 +112,6 @@ def _naming_unreadable_files() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise FileError(f"Cannot read {error.filename or 'the model'}: {error.strerror}.") from error
+        raise FileError(
+            f"Cannot read {error.filename or 'the model'}: {error.strerror}."
+        ) from error

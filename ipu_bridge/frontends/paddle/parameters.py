@@ -32,7 +32,9 @@ class _BadRecord(Exception):
     pass
 
 
-def read_parameters(given: Path | bytes, types: Mapping[str, TensorType]) -> dict[str, NDArray[Any]]:
+def read_parameters(
+    given: Path | bytes, types: Mapping[str, TensorType]
+) -> dict[str, NDArray[Any]]:
     """From a combined file, its content, or a folder with a file for each."""
     if isinstance(given, bytes):
         return _records(given, types, "The weights in memory")
@@ -71,7 +73,9 @@ def _records(
         try:
             arrays[name], offset = _record(file, offset, types[name])
         except _BadRecord as fault:
-            raise FileError(f"{label}: the parameter {name!r} at offset {offset} {fault}.") from None
+            raise FileError(
+                f"{label}: the parameter {name!r} at offset {offset} {fault}."
+            ) from None
     if offset != len(file):
         raise FileError(
             f"{label}: {len(file) - offset} bytes follow the last parameter, {name!r}, at offset "
