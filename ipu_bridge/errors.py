@@ -154,3 +154,7 @@ def _host_fault(error: MemoryError | OSError) -> Error:
     return OutOfMemory(
         f"The host has too little memory{detail}. Free some, or use a smaller model or batch."
     )
+
+
+class Unsupported(Refusal):
+    """A valid node that the device cannot run. Unlike other refusals, it may go to the host."""

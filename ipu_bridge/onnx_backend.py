@@ -42,17 +42,21 @@ class PreparedModel(BackendRep):
         bound, model = self._latest or ({}, None)
         if not all(np.array_equal(feeds[name], value) for name, value in bound.items()):
             model = None
+        # Binding an input keeps its node on the device, so that is tried before the host is.
+        options = {**self._options, "host_fallback": False}
         while True:
             try:
                 if model is None:
                     bound = {name: np.array(feeds[name]) for name in bound}
-                    model = compile(self._source, constant_inputs=bound, **self._options)
+                    model = compile(self._source, constant_inputs=bound, **options)
                 results = model.run({n: x for n, x in feeds.items() if n not in bound})
                 break
             except CompileError as error:
                 needed = {name for problem in error.problems for name in problem.needs_constant}
                 if not needed - bound.keys():
-                    raise
+                    if options["host_fallback"] or not self._options.get("host_fallback", True):
+                        raise
+                    options["host_fallback"] = True
                 bound, model = dict.fromkeys([*bound, *needed]), None
         self._latest = (bound, model)
         names = [value.name for value in self._source.graph.output]

@@ -31,6 +31,17 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
+def on_the_device_alone(request, monkeypatch):
+    """The host would hide a missing rule, so only tests that ask for it can fall back."""
+
+    def refuse(model, shapes, request, feeding, refusal, on_device):
+        raise refusal
+
+    if not request.node.get_closest_marker("uses_host"):
+        monkeypatch.setattr("ipu_bridge.compiler.building.with_host_segments", refuse)
+
+
+@pytest.fixture(autouse=True)
 def device_under_test(request, monkeypatch):
     """Stands in for "auto", except in the tests of that choice and of the simulator itself."""
     kind, choose = request.config.getoption("--device"), devices.choose

@@ -25,6 +25,7 @@ from ipu_bridge.interface.calling import Callee
 from ipu_bridge.interface.rows import Step
 from ipu_bridge.interface.signature import Shapes, TensorSpec
 from ipu_bridge.planner.report import Report
+from ipu_bridge.planner.report.text import host_work
 from ipu_bridge.runtime.devices import Device
 from ipu_bridge.runtime.runner import Build, Runner
 
@@ -52,8 +53,10 @@ class Model(Callee):
         self._latest: _Call | None = None
         self._inspected: LayerOutputs | None = None
         self._inspection_lock = threading.Lock()
-        self._has_warned_of_padding = False
         in_forked_child(self, Model._after_fork)
+        self._has_warned_of_padding = self._has_warned_of_host = False
+        if self._variant:
+            self._warn_of_host(self._variant)
         if device.kind == "offline":
             if not entry.variants:
                 raise OptionError(
@@ -107,8 +110,13 @@ class Model(Callee):
         Of several shapes, this and `report` are about that of the latest call, or else the largest.
         """
         variant = self._current()
+        if variant.uses_host:
+            raise OptionError(
+                "Part of the model runs on the host, so it is not one graph for PopART. Use save, "
+                "or compile with host_fallback=False to see where outputs= could end it."
+            )
         variables = self._runner.executable(MAIN, variant).variables
-        export_onnx(popart_model(variant.segments[0], variables), path)
+        export_onnx(popart_model(variant.device_segments[0], variables), path)
 
     @reporting_host_faults
     def save(self, path: StrPath) -> None:
@@ -225,7 +233,14 @@ class Model(Callee):
                     "A call with state was padded to its bucket. Unless the model masks the "
                     "padding, the state has gone through it too."
                 )
-        return self._runner.variant(MAIN, shapes)
+        variant = self._runner.variant(MAIN, shapes)
+        self._warn_of_host(variant)
+        return variant
+
+    def _warn_of_host(self, variant: Variant) -> None:
+        if variant.report.on_host and not self._has_warned_of_host:
+            self._has_warned_of_host = True
+            _log.warning("%s", host_work(variant.report))
 
     def _adapted(self, step: Step, call: Shapes, variant: Variant) -> Step:
         if self._batching.is_stateful:

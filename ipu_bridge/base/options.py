@@ -134,7 +134,7 @@ class Options:
         "come out within the tolerance",
     )
     keep_fp32: tuple[str, ...] = _names(
-        "NAME", 'nodes and operator types that stay in float32 under "fp16"'
+        "NAME", "nodes and operator types that are computed in float32, and not in half precision"
     )
     tolerance: float = _option(
         0.01,
@@ -184,6 +184,12 @@ class Options:
         _optional_count,
         "the rows of a micro-batch; a call then takes any number, split and padded",
         type=int,
+    )
+    host_fallback: bool = _option(
+        True,
+        flag,
+        "whether what the device cannot run goes to the host, and is not refused",
+        action=argparse.BooleanOptionalAction,
     )
     buckets: Mapping[str | int, tuple[int, ...]] = _table(
         _buckets,

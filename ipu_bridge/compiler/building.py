@@ -17,9 +17,11 @@ from ipu_bridge.base.options import Options
 from ipu_bridge.compiler import state
 from ipu_bridge.compiler.batch_axes import with_batch_axes
 from ipu_bridge.compiler.cuts import find_cuts
+from ipu_bridge.compiler.host.fallback import with_host_segments
 from ipu_bridge.compiler.prefixes import require_real_prefixes
 from ipu_bridge.compiler.probing import output_shapes, specialized, with_constants
 from ipu_bridge.compiler.request import Request
+from ipu_bridge.errors import CompileError
 from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import MAIN, Entry, Executable, Placement, Segment, Variant
 from ipu_bridge.frontends.source import Source, declared_spec
@@ -46,7 +48,8 @@ def build(
     for own in every:
         variant = build_variant(source, request, batching.named(own) | carried)
         if pool:
-            pool.share(variant.segments[0].model.graph)
+            for segment in variant.device_segments:
+                pool.share(segment.model.graph)
         variants.append(variant)
     if batching.dimensions:
         variants = _with_cuts(source, request, variants, carried)
@@ -86,9 +89,14 @@ def build_variant(source: Source, request: Request, shapes: Mapping[str, Dims]) 
     feeding = state.feeding_outputs(model.graph, request) if request.state else {}
     if feeding:
         results = options.outputs or [value.name or "" for value in model.graph.outputs]
-        options = replace(options, outputs=(*results, *feeding.values()), state=feeding)
-    dump = dump_folder(request, shapes)
-    lowered = lower(model, shapes, request.constants, options, None, largest_weight(options), dump)
+        options = replace(options, outputs=(*results, *feeding.values()))
+    request = replace(request, options=options, dump=dump_folder(request, shapes))
+    try:
+        lowered = _lowered(model, shapes, request, feeding)
+    except CompileError as refusal:
+        if not options.host_fallback:
+            raise
+        return with_host_segments(model, shapes, request, feeding, refusal, _on_device)
     graph, ports = lowered.model.graph, Signature.of_ports(lowered.inputs, lowered.outputs)
     if feeding:
         ports = state.make_resident(graph, ports, feeding)
@@ -96,6 +104,24 @@ def build_variant(source: Source, request: Request, shapes: Mapping[str, Dims]) 
         outputs = with_batch_axes(source, request, shapes, graph, ports.outputs)
         ports = replace(ports, outputs=outputs)
     return planned(lowered, ports, options, tuple(feeding))
+
+
+def _lowered(
+    model: ir.Model, shapes: Mapping[str, Dims], request: Request, feeding: Mapping[str, str]
+) -> Lowered:
+    options, limit = replace(request.options, state=feeding), largest_weight(request.options)
+    return lower(model, shapes, request.constants, options, None, limit, request.dump)
+
+
+def _on_device(
+    model: ir.Model, shapes: Mapping[str, Dims], request: Request, feeding: Mapping[str, str]
+) -> Variant:
+    """One segment of a model that also uses the host."""
+    lowered = _lowered(model, shapes, request, feeding)
+    ports = Signature.of_ports(lowered.inputs, lowered.outputs)
+    if feeding:
+        ports = state.make_resident(lowered.model.graph, ports, feeding)
+    return planned(lowered, ports, request.options, tuple(feeding))
 
 
 def planned(

@@ -63,7 +63,7 @@ def build_training(
     recipe = replace(recipe, loss=replace(recipe.loss, padded_axes=tuple(c.axis for c in cuts)))
     for own in batching.all_buckets(shapes):
         variant = _variant(source, request, recipe, trained, entry, batching.named(own))
-        pool.share(variant.segments[0].model.graph)
+        pool.share(variant.device_segments[0].model.graph)
         signature = replace(variant.signature, inputs=variant.signature.inputs[: len(own)])
         variants.append(replace(variant, signature=signature, cuts=cuts))
     warn_unless_it_fits(variants)
@@ -90,7 +90,7 @@ def _variant(
         return planned(lowered, ports, replace(options, replicas=1))
     variant = planned(lowered, ports, options, gradients=_gradients(lowered.model.graph, recipe))
     if variant.report.pipelined:
-        _require_one_stage_each(variant.segments[0].trained)
+        _require_one_stage_each(variant.device_segments[0].trained)
     return variant
 
 

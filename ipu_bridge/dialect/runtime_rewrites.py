@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Set
 
 # These change results.
-_UNSAFE = (
+UNSAFE = (
     "Pad_Fusion",  # merges zero padding into MaxPool, whose own padding is not zero
     "GemmTransposeFusion",  # loses a product that is both transposed and an output
     # These take arithmetic that only resembles a normalisation for one.
@@ -73,7 +73,7 @@ _PASSES_BY_OPERATORS = {
 
 def disabled_rewrites(op_types: Set[str]) -> list[str]:
     """The unsafe rewrites, and those with nothing to do in a graph of these operators."""
-    disabled = [*_UNSAFE, *_DONE_ALREADY]
+    disabled = [*UNSAFE, *_DONE_ALREADY]
     for operators, passes in _PASSES_BY_OPERATORS.items():
         if op_types.isdisjoint(operators):
             disabled += passes

@@ -18,7 +18,7 @@ from onnx import helper, numpy_helper
 from ipu_bridge.base.dtypes import Array, Dims, DType
 from ipu_bridge.base.forks import never_free_in_child
 from ipu_bridge.dialect.pieces import SessionChain
-from ipu_bridge.dialect.runtime_rewrites import disabled_rewrites
+from ipu_bridge.dialect.runtime_rewrites import UNSAFE, disabled_rewrites
 from ipu_bridge.dialect.values import onnx_code
 
 _OPSET = 20
@@ -177,6 +177,19 @@ def _attribute_key(attribute: tuple[str, Any]) -> Hashable:
     if type(value) is int:
         return attribute
     return helper.make_attribute(name, value).SerializeToString()
+
+
+def host_session(model: bytes, optimize: bool = True) -> ort.InferenceSession:
+    """Open part of a user's own model, which was not written by a `StandardGraph`."""
+    session = ort.InferenceSession(
+        model,
+        quiet_session_options(threads=0 if optimize else 1, optimize=optimize),
+        providers=["CPUExecutionProvider"],
+        disabled_optimizers=list(UNSAFE),
+        enable_fallback=False,
+    )
+    never_free_in_child(session)
+    return session
 
 
 def quiet_session_options(threads: int, optimize: bool) -> ort.SessionOptions:

@@ -85,14 +85,35 @@ class Segment:
 
 
 @dataclass(frozen=True, eq=False)
+class HostSegment:
+    """Part of the source model, which ONNX Runtime runs as it is. Its shapes may be free."""
+
+    model: ir.Model
+    ports: Signature
+    micro_batches: int
+
+
+@dataclass(frozen=True, eq=False)
 class Variant:
     """An entry compiled for one set of shapes."""
 
-    signature: Signature  # of one micro-batch, with static shapes
-    segments: tuple[Segment, ...]  # in the order that they run; ports are joined by name
+    signature: Signature  # of one micro-batch; only an output of the host can have a free shape
+    segments: tuple[Segment | HostSegment, ...]  # in the order that they run, joined by name
     report: Report
     layers: tuple[Layer, ...] = ()
     cuts: tuple[Cut, ...] = ()  # in training, those of the output that the loss is taken of
+
+    @property
+    def device_segments(self) -> list[Segment]:
+        return [segment for segment in self.segments if isinstance(segment, Segment)]
+
+    @property
+    def device_nodes(self) -> list[ir.Node]:
+        return [node for segment in self.device_segments for node in segment.model.graph]
+
+    @property
+    def uses_host(self) -> bool:
+        return any(isinstance(segment, HostSegment) for segment in self.segments)
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,6 @@ def _layers_to_keep(
     tolerance: float,
 ) -> list[str]:
     """`full` is the model in float32; `in_half` compiles it with these layers kept."""
-    graph = full.segments[0].model.graph
     expected = simulated_outputs(full, samples)
 
     def passes(kept: Sequence[str]) -> bool:
@@ -72,7 +71,7 @@ def _layers_to_keep(
 
     if passes([]):
         return []
-    needed = _out_of_range(graph, _magnitudes(full, samples))
+    needed = _out_of_range(full.device_nodes, _magnitudes(full, samples))
     if needed and passes(needed):
         return _pruned(needed, [], passes)
     deviations = simulated_deviations(in_half(needed), full, samples)
@@ -88,7 +87,7 @@ def _every_value(full: Variant) -> Variant:
     named = {layer.value for layer in full.layers}
     inner = [
         Layer(*origins(node)[0], "", "float32", value.name or "")
-        for node in full.segments[0].model.graph
+        for node in full.device_nodes
         for value in node.outputs
         # A norm's unread statistics are never computed.
         if value.uses() and value.name not in named and value.dtype == ir.DataType.FLOAT
@@ -113,11 +112,11 @@ def _names(nodes: Iterable[ir.Node | None]) -> list[str]:
     return list(dict.fromkeys(origins(node)[0].name for node in nodes if node is not None))
 
 
-def _out_of_range(graph: ir.Graph, magnitudes: Mapping[str, float]) -> list[str]:
+def _out_of_range(nodes: Iterable[ir.Node], magnitudes: Mapping[str, float]) -> list[str]:
     """The layers that write or read a value near the end of half precision's range."""
     return _names(
         toucher
-        for node in graph
+        for node in nodes
         for value in node.outputs
         if magnitudes.get(value.name or "", 0) * _HEADROOM > HALF_MAX
         for toucher in (node, *value.consumers())
@@ -132,7 +131,7 @@ def _by_added_error(full: Variant, deviations: Mapping[Layer, Deviation]) -> lis
     }
     errors: dict[ir.Value, float] = {}
     added: dict[ir.Node, float] = {}
-    for node in full.segments[0].model.graph:
+    for node in full.device_nodes:
         inherited = max(errors.get(value, 0.0) for value in operands(node))
         errors.update((value, measured.get(value.name or "", inherited)) for value in node.outputs)
         added[node] = max(errors[value] for value in node.outputs) - inherited

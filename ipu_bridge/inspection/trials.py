@@ -57,9 +57,9 @@ class Trial:
     def in_float32(self) -> Variant:
         """The source computed in float32, even where it is written in half precision."""
         variant = self.variant(precision="fp32")
-        graph = variant.segments[0].model.graph
-        if any(dtype(value) == F16 for node in graph for value in node.outputs):
-            every_type = {origin.op_type for node in graph for origin in origins(node)}
+        nodes = variant.device_nodes
+        if any(dtype(value) == F16 for node in nodes for value in node.outputs):
+            every_type = {origin.op_type for node in nodes for origin in origins(node)}
             variant = self.variant(precision="fp16", keep_fp32=tuple(sorted(every_type)))
         # A layer's values are handed on in the dtype that it names.
         layers = (

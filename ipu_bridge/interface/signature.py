@@ -141,8 +141,8 @@ def common_signature(signatures: Sequence[Signature], declared: Sequence[TensorS
     """What static signatures share. A size that differs is free, under its name in `declared`."""
 
     def common(specs: Sequence[TensorSpec], named: TensorSpec | None = None) -> TensorSpec:
-        shapes = [spec.shape or () for spec in specs]
-        if len(set(map(len, shapes))) > 1:
+        shapes = [spec.shape for spec in specs if spec.shape is not None]
+        if len(shapes) < len(specs) or len(set(map(len, shapes))) > 1:
             return replace(specs[0], shape=None)
         names = (named and named.shape) or (None,) * len(shapes[0])
         columns = zip(zip(*shapes, strict=True), names, strict=True)

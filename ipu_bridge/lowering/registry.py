@@ -19,7 +19,7 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.values import constant, dims, rank
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.training import Training
 from ipu_bridge.lowering.unrolling import Unrolling
 
@@ -29,7 +29,7 @@ Item = ir.Value | list[ir.Value] | None
 MAX_NODES = 500_000  # of the source, once functions are inlined and loops unrolled
 
 
-class NeedsConstant(Refusal):
+class NeedsConstant(Unsupported):
     """An operand decides a shape, but is computed at run time."""
 
     def __init__(self, value: ir.Value, what: str) -> None:
@@ -108,7 +108,7 @@ class Rule:
     def apply(self, g: Context, inputs: Sequence[Item], attrs: Mapping[str, Any]) -> list[Item]:
         """Call the rule, and return its results as a list. An unknown attribute is refused."""
         if unknown := sorted(attrs.keys() - self._keywords):
-            raise Refusal(f"the attribute {unknown[0]}={attrs[unknown[0]]!r} is not supported")
+            raise Unsupported(f"the attribute {unknown[0]}={attrs[unknown[0]]!r} is not supported")
         results = self.function(g, *inputs, **attrs)
         return list(results) if isinstance(results, tuple) else [results]
 

@@ -84,7 +84,7 @@ def specialize(
             source_names(value).append(declared.name)
         if 0 not in dims(value):
             graph.outputs.append(value)
-    _check_keep_fp32(options.keep_fp32, sweep.seen)
+    check_keep_fp32(options.keep_fp32, sweep.seen)
     return graph, inputs, outputs, sweep.layers
 
 
@@ -109,7 +109,7 @@ def _as_output(declared: ir.Value, item: Item) -> ir.Value:
     return tensor
 
 
-def _check_keep_fp32(kept: Iterable[str], seen: Collection[Origin]) -> None:
+def check_keep_fp32(kept: Iterable[str], seen: Collection[Origin]) -> None:
     """Refuse an unknown name in `keep_fp32`, which would silently leave its node in fp16."""
     known = {part for origin in seen for part in origin}
     for name in kept:

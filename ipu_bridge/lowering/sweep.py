@@ -19,7 +19,7 @@ from ipu_bridge.dialect import marks, traversal
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.marks import Origin
 from ipu_bridge.dialect.values import constant, dtype, new_value, source_names
-from ipu_bridge.errors import CompileError, InternalError, Problem, Refusal
+from ipu_bridge.errors import CompileError, InternalError, Problem, Refusal, Unsupported
 from ipu_bridge.lowering import rules, schemas
 from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, Rule, find_rule
 
@@ -145,10 +145,15 @@ class Sweep(Context):
         rule = find_rule(node.domain, node.op_type, self.opset)
         if fault := self._fault(node, rule):
             self._record(Refusal(f"it is malformed: {fault}"))
-        elif not self._problems:  # otherwise the rule may have met a stand-in for a failed node
+        elif not self._may_meet_wrong_types:
             culprit = f"The rule {rule.name}" if rule else "Lowering"
             name, op_type = self.origins[0]
             raise InternalError(f"{culprit} failed on {op_type} {name!r}", error) from error
+
+    @property
+    def _may_meet_wrong_types(self) -> bool:
+        """After a failure, a rule may get a stand-in whose type the source declared wrongly."""
+        return bool(self._problems)
 
     def _fault(self, node: ir.Node, rule: Rule | None) -> str | None:
         """What makes the node invalid, given the inputs that it really has."""
@@ -176,7 +181,8 @@ class Sweep(Context):
         definition = schemas.schema(node.domain, node.op_type, self.opset)
         is_extension = rule and not defs.has(node.op_type, node.domain)
         if function is None and not (definition or is_extension):
-            raise Refusal(f"opset {self.opset} of {node.domain or 'ai.onnx'} has no such operator")
+            domain = node.domain or "ai.onnx"
+            raise Unsupported(f"opset {self.opset} of {domain} has no such operator")
         if self._unknown.intersection(node.inputs):
             if function is None and not (
                 rule or (definition and schemas.has_function_body(definition))
@@ -261,7 +267,7 @@ class Sweep(Context):
     def _bind(self, node: ir.Node, results: Sequence[Item]) -> None:
         """Record a node's lowered results, with their source names and layers."""
         if any(map(self.wants, range(len(results), len(node.outputs)))):
-            raise Refusal(f"only its first {len(results)} result(s) can be computed")
+            raise Unsupported(f"only its first {len(results)} result(s) can be computed")
         name, op_type = self.origins[0]
         for value, item in zip(node.outputs, results, strict=False):
             self._items[value] = item

@@ -13,19 +13,34 @@ from ipu_bridge.base.doubles import lost_in_float32
 from ipu_bridge.base.dtypes import F64, Array, Dims, DType
 from ipu_bridge.base.tensors import IArray
 from ipu_bridge.dialect.values import dtype
-from ipu_bridge.executable.executable import Segment, Variant
+from ipu_bridge.executable.executable import HostSegment, Segment, Variant
 from ipu_bridge.executable.ports import to_device
 from ipu_bridge.interface.rows import Step, joined_shape
+from ipu_bridge.runtime.chain import SegmentStep, chained
+from ipu_bridge.runtime.host import HostStep
 from ipu_bridge.runtime.indices import with_index_checks
 from ipu_bridge.runtime.session import Session
 
 _log = logging.getLogger("ipu_bridge")
 
 
-@rare_collections()
 def load_variant(session: Session, variant: Variant, shares_constants: bool = False) -> Step:
     """The result takes inputs that have already been checked against the signature."""
-    (segment,) = variant.segments
+    steps = load_segments(session, variant, shares_constants)
+    return chained(variant, steps) if variant.uses_host else steps[0]
+
+
+@rare_collections()
+def load_segments(session: Session, variant: Variant, shares_constants: bool) -> list[SegmentStep]:
+    return [
+        HostStep(segment)
+        if isinstance(segment, HostSegment)
+        else _on_device(session, segment, shares_constants)
+        for segment in variant.segments
+    ]
+
+
+def _on_device(session: Session, segment: Segment, shares_constants: bool) -> Step:
     step = with_index_checks(segment, session.load(segment, shares_constants))
     on_host = [spec.dtype for spec in (*segment.ports.inputs, *segment.ports.outputs)]
     on_device = list(map(dtype, (*segment.streamed_inputs, *segment.streamed_outputs)))

@@ -147,7 +147,11 @@ class Batcher:
         edges = itertools.pairwise(itertools.accumulate((job.rows for job in jobs), initial=0))
         before = {name: (slice(None),) * axis for name, axis in self._batch_axes().items()}
         return [
-            {name: array[*before[name], start:stop] for name, array in results.items()}
+            {
+                # An output without rows gives its rank as its axis, and is returned whole.
+                name: array[*before[name], start:stop] if len(before[name]) < array.ndim else array
+                for name, array in results.items()
+            }
             for start, stop in edges
         ]
 

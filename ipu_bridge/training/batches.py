@@ -43,7 +43,7 @@ def loss_inputs(
 ) -> list[IArray]:
     """What the loss takes for a call of these shapes: labels padded to the bucket, and a mask."""
     count, found = batching.micro_batches, []
-    values = variant.segments[0].streamed_inputs
+    values = variant.device_segments[0].streamed_inputs
     wanted = iter(values[sum(not spec.is_empty for spec in variant.signature.inputs) :])
 
     def unpadded(shape: Dims, axes: Container[int]) -> Dims:

@@ -67,7 +67,9 @@ _Rows = TypeVar("_Rows", bound=Sequence[Any] | Array)
 class Trainer(Provider):
     """Trains a copy of a model's weights. `ipu_bridge.compile(trainer)` gives the trained model."""
 
-    @with_option_keywords(without=("tolerance", "batches_per_step", "batch_size", "state"))
+    @with_option_keywords(
+        without=("tolerance", "batches_per_step", "batch_size", "state", "host_fallback")
+    )
     @reporting_host_faults
     def __init__(
         self,
@@ -290,7 +292,7 @@ class Trainer(Provider):
     def export_training_onnx(self, path: StrPath) -> None:
         """Write the lowered graph, ending in "loss", for a stock `popart.TrainingSession`."""
         weights = {weight_variable(name): data for name, data in self.weights.items()}
-        export_onnx(popart_model(self._current().segments[0], weights), path)
+        export_onnx(popart_model(self._current().device_segments[0], weights), path)
 
     def report(self) -> Report:
         """Estimated memory and speed of a training step on the target."""
@@ -357,7 +359,7 @@ class Trainer(Provider):
         if any(0 in shape for shape in shapes):
             raise InputError(f"An input is empty: the shapes are {shapes}.")
         variant = self._runner_of(entry).variant(entry, shapes)
-        if (gradients := variant.segments[0].gradients) and not self._has_reported_idle:
+        if (gradients := variant.device_segments[0].gradients) and not self._has_reported_idle:
             self._has_reported_idle = True
             unused = [name for name, p in self._source.parameters.items() if p.kind == "unused"]
             if idle := [

@@ -144,6 +144,7 @@ SMALL = parse(
 
 @settings(max_examples=600)
 @given(st.lists(st.tuples(st.integers(0, len(SMALL) - 1), st.integers(0, 255)), max_size=3))
+@pytest.mark.uses_host
 def test_damage_only_ever_gives_our_errors(changes):
     data = bytearray(SMALL)
     for position, byte in changes:

@@ -39,13 +39,18 @@ class Container:
         self._weights: Array | None = None
 
     def graph(self, member: str) -> ir.Model:
-        """A verified graph, whose initializers are views of the mapped weights."""
+        """A verified graph in the dialect."""
+        model = self.any_graph(member)
+        verify(model.graph)
+        return model
+
+    def any_graph(self, member: str) -> ir.Model:
+        """A graph whose numeric initializers are views of the mapped weights."""
         model = ir.serde.deserialize_model(onnx.ModelProto.FromString(self._read(member)))
         for value in model.graph.initializers.values():
-            offset = value.const_value.offset or 0  # type: ignore[union-attr]
-            data = self.tensor(offset, dtype(value), dims(value))
-            value.const_value = ir.Tensor(data, name=value.name)
-        verify(model.graph)
+            if isinstance(value.const_value, ir.ExternalTensor):
+                data = self.tensor(value.const_value.offset or 0, dtype(value), dims(value))
+                value.const_value = ir.Tensor(data, name=value.name)
         return model
 
     def tensor(self, offset: int, element: DType, shape: Dims) -> Array:

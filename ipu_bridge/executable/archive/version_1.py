@@ -55,7 +55,7 @@ def spec(data: Json) -> TensorSpec:
     return TensorSpec(
         name=data["name"],
         shape=None if data["shape"] is None else tuple(data["shape"]),
-        dtype=np.dtype(data["dtype"]),
+        dtype=None if data["dtype"] is None else np.dtype(data["dtype"]),
         batch_axis=data.get("batch_axis", 0),
     )
 

@@ -17,10 +17,17 @@ from ipu_bridge.dialect.wide import MAY_WRAP, restore_wide_operations
 from ipu_bridge.executable.archive import version_1
 from ipu_bridge.executable.archive.container import Container
 from ipu_bridge.executable.archive.version_1 import Json
-from ipu_bridge.executable.executable import Entry, Executable, Placement, Segment, Variant
+from ipu_bridge.executable.executable import (
+    Entry,
+    Executable,
+    HostSegment,
+    Placement,
+    Segment,
+    Variant,
+)
 from ipu_bridge.interface.batching import Batching
 from ipu_bridge.interface.buckets import Cut, Dimension, SizeRule
-from ipu_bridge.planner.report import Report
+from ipu_bridge.planner.report import HostLayer, Report
 
 
 def read(container: Container) -> Executable:
@@ -67,7 +74,13 @@ def _variant(container: Container, data: Json) -> Variant:
     )
 
 
-def _segment(container: Container, data: Json) -> Segment:
+def _segment(container: Container, data: Json) -> Segment | HostSegment:
+    if data["kind"] == "host":
+        return HostSegment(
+            model=container.any_graph(data["graph"]),
+            ports=version_1.signature(data["ports"]),
+            micro_batches=data["micro_batches"],
+        )
     placement = Placement(
         target=data["target"],
         ipus=data["ipus"],
@@ -121,4 +134,11 @@ def _report(data: Json) -> Report:
         ipu._replace(state_bytes=row["state_bytes"])
         for ipu, row in zip(report.ipus, data["ipus"], strict=True)
     )
-    return replace(report, ipus=ipus, transfer_bytes=data["transfer_bytes"])
+    on_host = (HostLayer(row["name"], row["op_type"], row["reason"]) for row in data["on_host"])
+    return replace(
+        report,
+        ipus=ipus,
+        transfer_bytes=data["transfer_bytes"],
+        on_host=tuple(on_host),
+        device_segments=data["device_segments"],
+    )

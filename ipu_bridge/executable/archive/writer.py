@@ -6,7 +6,7 @@ import dataclasses
 import json
 import struct
 import zipfile
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import onnx_ir as ir
 import xxhash
@@ -15,11 +15,11 @@ from ipu_bridge.base import popart_options
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.files import StrPath, written_atomically
 from ipu_bridge.dialect.marks import WideOperation
-from ipu_bridge.dialect.values import dims, origins, stored
+from ipu_bridge.dialect.values import onnx_code, origins, stored
 from ipu_bridge.dialect.wide import wide_operations
 from ipu_bridge.executable.archive.container import LOCAL_HEADER, MANIFEST, WEIGHTS
 from ipu_bridge.executable.constants import as_bytes, digest
-from ipu_bridge.executable.executable import Entry, Executable, Segment, Variant
+from ipu_bridge.executable.executable import Entry, Executable, HostSegment, Segment, Variant
 from ipu_bridge.executable.onnx_export import point_to_file, skeleton
 
 FORMAT_VERSION = 2
@@ -112,24 +112,34 @@ class _Contents:
             "cuts": cuts,
         }
 
-    def _segment(self, segment: Segment) -> dict[str, Any]:
-        graph, proto = segment.model.graph, skeleton(segment.model)
-        for name, value in graph.initializers.items():
-            if (data := stored(value)) is not None:
-                tensor = proto.graph.initializer.add(
-                    name=name, data_type=value.dtype, dims=dims(value)
-                )
-                point_to_file(tensor, WEIGHTS, self._offset(data), data.nbytes)
-        member = f"graph.{len(self.graphs)}.onnx" if self.graphs else "graph.onnx"
-        self.graphs[member] = proto.SerializeToString(deterministic=True)
-        return {
-            "graph": member,
-            "ports": segment.ports.to_json(),
+    def _segment(self, segment: Segment | HostSegment) -> dict[str, Any]:
+        described = {"graph": self._graph(segment.model), "ports": segment.ports.to_json()}
+        if isinstance(segment, HostSegment):
+            return described | {"kind": "host", "micro_batches": segment.micro_batches}
+        graph = segment.model.graph
+        return described | {
+            "kind": "device",
             "state": segment.state,
             "origins": [origins(node)[0] for node in graph],
             "wide_operations": [self._wide_operation(*found) for found in wide_operations(graph)],
             **dataclasses.asdict(segment.placement),
         }
+
+    def _graph(self, model: ir.Model) -> str:
+        """The name of the member that will hold it."""
+        proto = skeleton(model)
+        for name, value in model.graph.initializers.items():
+            tensor, data = proto.graph.initializer.add(), stored(value)
+            if data is None or data.dtype.kind in "OSUT":  # strings have no fixed size
+                ir.serde.serialize_tensor_into(tensor, cast(ir.TensorProtocol, value.const_value))
+            else:
+                tensor.data_type = onnx_code(data.dtype)
+                tensor.dims.extend(data.shape)
+                point_to_file(tensor, WEIGHTS, self._offset(data), data.nbytes)
+            tensor.name = name
+        member = f"graph.{len(self.graphs)}.onnx" if self.graphs else "graph.onnx"
+        self.graphs[member] = proto.SerializeToString(deterministic=True)
+        return member
 
     def _wide_operation(
         self, operation: WideOperation, operands: list[ir.Value | Array]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import pkgutil
 
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Unsupported
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")
@@ -24,12 +24,14 @@ _DATA_DEPENDENT = frozenset(["Compress", "ImageDecoder", "NonMaxSuppression", "N
 _TEXT = frozenset(["RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"])
 
 
-def no_rule(op_type: str) -> Refusal:
+def no_rule(op_type: str) -> Unsupported:
     """Why an operator has no rule."""
     if op_type in _DATA_DEPENDENT:
-        return Refusal("the shape of its result depends on the data, and IPU shapes are static")
+        return Unsupported("the shape of its result depends on the data, and IPU shapes are static")
     if op_type in _TEXT:
-        return Refusal("it works on strings, which the IPU does not have")
+        return Unsupported("it works on strings, which the IPU does not have")
     if op_type in RANDOM:
-        return Refusal("it is random", "Draw the numbers on the host and pass them as an input.")
-    return Refusal("there is no lowering for this operator")
+        return Unsupported(
+            "it is random", "Draw the numbers on the host and pass them as an input."
+        )
+    return Unsupported("there is no lowering for this operator")

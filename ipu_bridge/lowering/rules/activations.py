@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import BOOL, F32
 from ipu_bridge.dialect.values import dims, dtype, scalar
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.registry import Context, rule
 
 
@@ -100,7 +100,7 @@ def dropout(
         never_drops = True
     may_train = training_mode and not never_drops and g.number(training_mode, "training_mode")
     if may_train and (ratio is None or g.number(ratio, "ratio")):
-        raise Refusal("it is random in training mode", "Export the model in evaluation mode.")
+        raise Unsupported("it is random in training mode", "Export the model in evaluation mode.")
     if not g.wants(1):
         return x
     return x, g.full(dims(x), 1, BOOL if g.opset >= 10 else dtype(x))

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import F16, F32, F64
 from ipu_bridge.dialect.operators import MOVEMENT
 from ipu_bridge.dialect.values import constant, dtype, operands, scalar
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Unsupported
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.softmax import spelled_out_log_softmax
 
@@ -107,7 +107,7 @@ def _bound(g: Context, x: ir.Value, given: ir.Value | float | None) -> ir.Value 
 @rule("Log1p")
 def log1p(g: Context, x: ir.Value) -> ir.Value:
     if dtype(x) == F64 and _is_input(x):
-        raise Refusal(
+        raise Unsupported(
             "its float64 input reaches the device as float32, where a value just above -1 "
             "becomes -1 and gives infinity",
             "Cast its operand to float32 in the model if that is close enough.",

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import I32, U8, Array
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.values import dims, dtype
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.idioms.integers import split_low
 from ipu_bridge.lowering.registry import Context, rule
 
@@ -87,5 +87,7 @@ def _grouping(bits: int, radix: int, size: int) -> tuple[int, int, int]:
     if bits or not 2 <= radix <= 256 or size < 1:
         raise Refusal("it needs bits from 1 to 8, or else a radix from 2 to 256 and a group_size")
     if size > 31 or radix**size > 2**31:
-        raise Refusal(f"a group of {size} codes in base {radix} does not fit the device's int32")
+        raise Unsupported(
+            f"a group of {size} codes in base {radix} does not fit the device's int32"
+        )
     return radix, size, (radix**size - 1).bit_length()

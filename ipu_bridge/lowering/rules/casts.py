@@ -8,7 +8,7 @@ from onnx import numpy_helper
 
 from ipu_bridge.base.dtypes import BF16, DEVICE_DTYPES, F32, F64, I64, U64, Array, DType
 from ipu_bridge.dialect.values import constant, dtype
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.registry import Context, rule
 
 # The dtypes that a run-time value may have; a later pass narrows the 64-bit ones.
@@ -28,7 +28,7 @@ def cast(
     if {dtype(x), target} <= COMPUTABLE:
         return g.cast(x, target)
     if to == ir.DataType.STRING:
-        raise Refusal("it makes strings, which the IPU does not have")
+        raise Unsupported("it makes strings, which the IPU does not have")
     if data is None:
         raise no_such_dtype(dtype(x) if target in COMPUTABLE else target)
     if to == ir.DataType.FLOAT8E8M0:
@@ -56,11 +56,11 @@ def bit_cast(g: Context, x: ir.Value, *, to: int) -> ir.Value:
         return g.const(data.view(target).astype(F32 if target == BF16 else target))
     if source == target or ({source.kind, target.kind} <= set("biu") and source.itemsize <= 4):
         return g.cast(x, target)
-    raise Refusal(f"PopART cannot reinterpret the bits of {source} as {target}")
+    raise Unsupported(f"PopART cannot reinterpret the bits of {source} as {target}")
 
 
 def no_such_dtype(element: DType) -> Refusal:
-    return Refusal(f"it needs {element} at run time, which PopART cannot compute with")
+    return Unsupported(f"it needs {element} at run time, which PopART cannot compute with")
 
 
 def convert(data: Array, target: DType, *, saturate: bool) -> Array:

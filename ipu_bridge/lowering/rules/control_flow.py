@@ -17,7 +17,7 @@ from ipu_bridge.dialect import traversal
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.operators import INDICES, OPERATORS
 from ipu_bridge.dialect.values import constant, dims, dtype
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering import schemas
 from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, rule
 from ipu_bridge.lowering.rules.layout import stack, unstack
@@ -29,7 +29,9 @@ _MOST_TRIPS_COUNTED = 2_000
 def tensors(items: Sequence[Item]) -> list[ir.Value]:
     found = [item for item in items if isinstance(item, ir.Value)]
     if len(found) < len(items):
-        raise Refusal("its body gives a sequence or an absent optional where a tensor is needed")
+        raise Unsupported(
+            "its body gives a sequence or an absent optional where a tensor is needed"
+        )
     return found
 
 
@@ -192,7 +194,9 @@ def _stacked(g: Context, steps: Sequence[ir.Value], declared: ir.Value, axis: in
         return stack(g, steps, axis)
     kind = schemas.static_type(declared)
     if kind is None:
-        raise Refusal(f"its body never runs, and does not declare the shape of {declared.name!r}")
+        raise Unsupported(
+            f"its body never runs, and does not declare the shape of {declared.name!r}"
+        )
     element, shape = kind
     return g.move_axis(g.full([0, *shape], 0, element), 0, axis)
 

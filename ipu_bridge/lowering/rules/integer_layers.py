@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import F32, I8, I32, U8
 from ipu_bridge.dialect.values import dims, dtype, rank
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.convolution import add_bias, conv, per_channel
 from ipu_bridge.lowering.rules.matmul import matmul
@@ -133,7 +133,7 @@ def _requantized(g: Context, total: ir.Value, *parameters: ir.Value) -> ir.Value
 
 def _need_bytes(x: ir.Value) -> None:
     if dtype(x) not in (I8, U8):
-        raise Refusal(f"it works on {dtype(x)}, but only int8 and uint8 are supported")
+        raise Unsupported(f"it works on {dtype(x)}, but only int8 and uint8 are supported")
 
 
 def _real(g: Context, parameter: ir.Value) -> ir.Value:

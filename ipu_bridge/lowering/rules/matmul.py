@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import F32, I64
 from ipu_bridge.dialect.shapes import broadcast
 from ipu_bridge.dialect.values import dims, dtype, rank
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.registry import Context, rule
 
 _GEMM_OF_ANY_RANK = 29  # the opset from which A need not be a matrix
@@ -52,7 +52,7 @@ def gemm(
 
 def _scaled(g: Context, x: ir.Value, factor: float) -> ir.Value:
     if dtype(x).kind in "iu" and not float(factor).is_integer():
-        raise Refusal(f"it scales integers by {factor}", "Cast its operands to float32.")
+        raise Unsupported(f"it scales integers by {factor}", "Cast its operands to float32.")
     return x if factor == 1 else g.mul(x, factor)
 
 
@@ -61,7 +61,7 @@ def determinant(g: Context, x: ir.Value) -> ir.Value:
     """Gaussian elimination with partial pivoting; each step drops a row and a column."""
     *batch, rows, size = dims(x)
     if rows != size or size > _MAX_DETERMINANT_SIZE:
-        raise Refusal(
+        raise Unsupported(
             f"its matrices are {rows} by {size}, but must be square with at most "
             f"{_MAX_DETERMINANT_SIZE} rows"
         )

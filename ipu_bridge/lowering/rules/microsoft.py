@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ipu_bridge.dialect.values import dims, rank
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Unsupported
 from ipu_bridge.lowering.idioms.norms import layer_norm
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.normalization import rms_normalization
@@ -54,7 +54,7 @@ def fused_matmul(
 
 def _skip_sum(g: Context, x: ir.Value, skip: ir.Value, bias: ir.Value | None) -> ir.Value:
     if g.wants(1) or g.wants(2):
-        raise Refusal("its statistics are read, which ONNX Runtime gives only in training")
+        raise Unsupported("its statistics are read, which ONNX Runtime gives only in training")
     return g.add(x if bias is None else g.add(x, bias), skip)
 
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import F32, I32, Array
 from ipu_bridge.dialect.values import dims, dtype, rank
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.registry import Context, rule
 
 
@@ -30,7 +30,7 @@ def tf_idf(
     weights: Sequence[float] = (),
 ) -> ir.Value:
     if pool_strings:
-        raise Refusal("it works on strings, which the IPU does not have")
+        raise Unsupported("it works on strings, which the IPU does not have")
     if mode not in ("TF", "IDF", "TFIDF"):
         raise Refusal(f"its mode {mode!r} is not 'TF', 'IDF' or 'TFIDF'")
     if len(set(ngram_indexes)) != len(ngram_indexes) or min(ngram_indexes) < 0:

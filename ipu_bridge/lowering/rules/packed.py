@@ -15,7 +15,7 @@ from onnx import helper
 
 from ipu_bridge.base.dtypes import F16, F32, I8, I32, U8, U16, Array
 from ipu_bridge.dialect.values import constant, dims, dtype
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.idioms.integers import split_low
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.bit_packing import digits
@@ -48,7 +48,7 @@ def dequantize_packed(
         g.reserve(shape, F32, data.nbytes)
         y = g.const(_by_reference(data, format, shape))
     else:
-        raise Refusal(
+        raise Unsupported(
             f"only {', '.join(_LAYOUTS)} can be decoded at run time, and it is {format}",
             "Make the packed bytes a weight, or give them with constant_inputs=.",
         )

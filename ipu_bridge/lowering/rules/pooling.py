@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import I32, I64, Array
 from ipu_bridge.dialect.values import dims, dtype, rank
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.reductions import length
 from ipu_bridge.lowering.rules.windows import (
@@ -77,7 +77,7 @@ def average_pool(
         _need_elements(windows)
     elif any(w.extent > w.kernel > w.coverage(with_padding=True).min() for w in windows):
         # Only dilated windows are in doubt: otherwise exporters agree with ONNX Runtime.
-        raise Refusal(
+        raise Unsupported(
             "a dilated window reaches past the padding, and ONNX's reference counts that part "
             "in the average where ONNX Runtime does not",
             "Replace ceil_mode by explicit pads, or set count_include_pad=0.",
@@ -132,7 +132,7 @@ def _is_native(windows: Sequence[Window]) -> bool:
 
 def _need_elements(windows: Sequence[Window]) -> None:
     if not all(w.coverage().all() for w in windows):
-        raise Refusal("one of its windows holds only padding", "Use narrower pads.")
+        raise Unsupported("one of its windows holds only padding", "Use narrower pads.")
 
 
 def _norm(g: Context, x: ir.Value, p: int, add_up: Callable[[ir.Value], ir.Value]) -> ir.Value:

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.dialect.values import constant, dims, dtype
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.registry import MAX_NODES, Context, rule
 from ipu_bridge.lowering.rules.indexing import reverse_within, take_along
 from ipu_bridge.lowering.rules.layout import stack, unstack
@@ -298,7 +298,7 @@ def _unrolled(
     """Compute the layer step by step, and return every state after every step."""
     g, (steps, batch, _) = cell.g, dims(x)
     if steps * _NODES_PER_STEP > MAX_NODES:
-        raise Refusal(
+        raise Unsupported(
             f"PopART has no operator for this variant, and {steps:,} steps are too many to unroll",
             "Run the sequence in shorter pieces, passing the states on.",
         )

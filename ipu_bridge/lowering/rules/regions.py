@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import BOOL, F32
 from ipu_bridge.dialect.values import constant, dims, dtype, rank
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.registry import Context, need_rank, rule
 from ipu_bridge.lowering.rules.sampling import (
     Tap,
@@ -121,7 +121,7 @@ def _sample_taps(g: Context, bins: _Bins, axis: int) -> list[Tap]:
     """
     known = constant(bins.samples)
     if known is None:
-        raise Refusal(
+        raise Unsupported(
             "with mode='max' and no sampling_ratio, the number of samples depends on the boxes",
             "Export it with a positive sampling_ratio.",
         )

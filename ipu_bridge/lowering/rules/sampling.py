@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import F32, I32
 from ipu_bridge.dialect.values import dims, dtype, rank
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.registry import Context, rule
 
 _MODES = {
@@ -50,7 +50,7 @@ def grid_sample(
     if dims(grid) != (batch, *points, len(sizes)) or rank(grid) != rank(x):
         raise Refusal(f"its grid of shape {dims(grid)} does not fit the shape {dims(x)}")
     if mode != "nearest" and dtype(x).kind != "f":
-        raise Refusal(f"it interpolates {dtype(x)} values", "Cast them to float32 first.")
+        raise Unsupported(f"it interpolates {dtype(x)} values", "Cast them to float32 first.")
 
     places = []
     with g.full_precision():

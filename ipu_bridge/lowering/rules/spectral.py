@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import F32, F64, I32, Array
 from ipu_bridge.dialect.builder import wrap_axis
 from ipu_bridge.dialect.values import dims, dtype, rank
-from ipu_bridge.errors import Refusal
+from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.casts import convert
 from ipu_bridge.lowering.rules.matmul import matmul
@@ -76,7 +76,7 @@ def _transform(g: Context, x: ir.Value, points: int, inverse: bool, onesided: bo
             "one-sided transform takes real input, and its inverse complex"
         )
     if not 0 < points <= _MAX_LENGTH:
-        raise Refusal(
+        raise Unsupported(
             f"it transforms {points} points, but must have between 1 and {_MAX_LENGTH}",
             "Compute it on the host, or in shorter frames.",
         )

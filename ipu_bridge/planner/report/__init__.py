@@ -5,9 +5,15 @@ from __future__ import annotations
 from ipu_bridge.base.files import StrPath, written_atomically
 from ipu_bridge.errors import printable
 from ipu_bridge.planner.report import page, text
-from ipu_bridge.planner.report.data import IpuEstimate, LayerEstimate, ReportData, TensorEstimate
+from ipu_bridge.planner.report.data import (
+    HostLayer,
+    IpuEstimate,
+    LayerEstimate,
+    ReportData,
+    TensorEstimate,
+)
 
-__all__ = ["IpuEstimate", "LayerEstimate", "Report", "TensorEstimate"]
+__all__ = ["HostLayer", "IpuEstimate", "LayerEstimate", "Report", "TensorEstimate"]
 
 
 class Report(ReportData):

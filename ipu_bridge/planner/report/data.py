@@ -46,10 +46,17 @@ class TensorEstimate(NamedTuple):
     ipu: int
 
 
+class HostLayer(NamedTuple):
+    name: str
+    op_type: str
+    reason: str
+
+
 _ROWS: dict[str, Any] = {
     "ipus": IpuEstimate,
     "layers": LayerEstimate,
     "largest_tensors": TensorEstimate,
+    "on_host": HostLayer,
 }
 _TOTALS = ("fits", "num_ipus", "memory_bytes", "peak_tile_bytes", "latency_s", "throughput")
 
@@ -72,6 +79,8 @@ class ReportData:
     largest_tensors: tuple[TensorEstimate, ...]
     errors: Mapping[str, float]
     transfer_bytes: int | None = None  # to and from the host in one step; older files lack it
+    on_host: tuple[HostLayer, ...] = ()  # their time is in none of the figures
+    device_segments: int = 1  # with more, the IPUs load each in turn at every call
 
     @property
     def fits(self) -> bool:
@@ -109,7 +118,9 @@ class ReportData:
     @classmethod
     def from_json(cls: type[_Data], data: Mapping[str, Any]) -> _Data:
         rows: dict[str, Any] = {
-            name: tuple(kind(**{k: row[k] for k in kind._fields if k in row}) for row in data[name])
+            name: tuple(
+                kind(**{k: row[k] for k in kind._fields if k in row}) for row in data.get(name, ())
+            )
             for name, kind in _ROWS.items()
         }
         return cls(**{f.name: data[f.name] for f in fields(cls) if f.name in data} | rows)

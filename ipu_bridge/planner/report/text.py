@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ipu_bridge.planner.report.data import IpuEstimate, ReportData
+from ipu_bridge.planner.report.data import HostLayer, IpuEstimate, ReportData
 
 MEMORY_PARTS = {
     "Weights": "weight_bytes",
@@ -16,6 +16,7 @@ MEMORY_PARTS = {
     "Temporaries": "temporary_bytes",
 }
 _SLOWEST_SHOWN = 10
+_REASONS_SHOWN = 8
 _UNITS = {"GB": 10**9, "MB": 10**6, "kB": 10**3}
 
 
@@ -87,6 +88,29 @@ def warning(report: ReportData) -> str:
     )
 
 
+def host_work(report: ReportData) -> str:
+    """What runs on the host and why, in a few sentences; or nothing."""
+    by_reason: dict[str, list[HostLayer]] = {}
+    for layer in report.on_host:
+        by_reason.setdefault(layer.reason, []).append(layer)
+    if not by_reason:
+        return ""
+    lines = [f"{len(report.on_host):,} layer(s) run on the host, and their time is not estimated:"]
+    for reason, (first, *others) in list(by_reason.items())[:_REASONS_SHOWN]:
+        more = f" and {len(others):,} more" if others else ""
+        lines.append(f"  {_printable(first.op_type)} {first.name!r}{more}: {_printable(reason)}.")
+    if len(by_reason) > _REASONS_SHOWN:
+        lines.append("  The report's on_host lists the rest.")
+    if not report.device_segments:
+        lines.append("Nothing is left for the device.")
+    elif report.device_segments > 1:
+        lines.append(
+            f"The device's part is {report.device_segments} graphs. IPUs load each in turn at "
+            "every call, which is slow and is not estimated either."
+        )
+    return "\n".join(lines)
+
+
 def memory_parts(report: ReportData) -> dict[str, str]:
     return {
         title: key
@@ -128,9 +152,10 @@ def summary(report: ReportData) -> str:
             ]
         ),
         _table([["Slowest layers", "Type", "IPU", "Compute", "Exchange", "Sync"], *layers]),
+        host_work(report),
         accuracy(report),
     ]
-    return "\n\n".join(sections)
+    return "\n\n".join(filter(None, sections))
 
 
 def _printable(name: str) -> str:

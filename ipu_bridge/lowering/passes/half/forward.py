@@ -117,6 +117,8 @@ class Estimates:
                 for choose, bound in zip((max, min), node.inputs[1:], strict=False):
                     x = x if bound is None else arithmetic.selected(choose, x, self[bound])
                 return x
+            case "Gelu" | "GeluErf" | "Swish":  # only a layer is followed by these, however narrow
+                return replace(_function(node.op_type, x), stage=Stage.ACTIVATION)
             case "Pad":
                 return union([x, *(self[fill] for fill in operands(node)[2:])])
             case "ReduceSum" | "CumSum" | "ScatterReduce":

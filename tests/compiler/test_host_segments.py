@@ -1,0 +1,148 @@
+"""What the device cannot run goes to the host, and the results are ONNX Runtime's."""
+
+import logging
+
+import numpy as np
+import pytest
+
+import ipu_bridge
+from ipu_bridge.executable.executable import HostSegment
+from ipu_bridge.lowering import registry
+from tests.popart_double.backend import Device
+from tests.support import assert_close, assert_matches, normal, onnx_runtime, parse
+
+pytestmark = pytest.mark.uses_host
+X = {"x": normal(4, 6)}
+WEIGHTS = {"w": normal(6, 6), "v": normal(6, 6, seed=1), "zero": [0], "one": [1]}
+
+
+def source(body, outputs="y", inputs="float[4, 6] x", **more):
+    model = parse(f"g ({inputs}) => ({outputs}) {{ {body} }}", **WEIGHTS, **more)
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    return model
+
+
+def places(model):
+    return ["host" if isinstance(s, HostSegment) else "device" for s in model._current().segments]
+
+
+def on_host(model):
+    return [layer.op_type for layer in model.report().on_host]
+
+
+AFTER = source("h = MatMul(x, w) r = Relu(h) [find] y = NonZero(r)")
+NORMALIZER = 'ai.onnx.ml.Normalizer<norm = "L2">'
+
+
+@pytest.mark.parametrize(
+    ("body", "expected", "hosted"),
+    [
+        ("h = MatMul(x, w) r = Relu(h) y = NonZero(r)", "device host", "NonZero"),
+        (f"n = {NORMALIZER}(x) y = MatMul(n, w)", "host device", "Normalizer"),
+        (
+            f"h = MatMul(x, w) n = {NORMALIZER}(h) y = MatMul(n, v)",
+            "device host device",
+            "Normalizer",
+        ),
+        (f"h = MatMul(x, w) n = {NORMALIZER}(h) y = Relu(n)", "device host", "Normalizer Relu"),
+        ("y = Unique(x)", "host", "Unique"),
+        (
+            "h = MatMul(x, w) u = Unique(h) m = ReduceMax(u) p = Mul(h, m) y = MatMul(p, v)",
+            "device host device",
+            "Unique ReduceMax",
+        ),
+        (
+            "h = MatMul(x, w) t = Tile(h, nine) r = Relu(t) y = NonZero(r)",
+            "device host",
+            "Tile Relu NonZero",
+        ),
+        (
+            "h = MatMul(x, w) s = SplitToSequence(h) i = NonZero(x) n = Size(i) k = Mod(n, two) "
+            "y = SequenceAt(s, k)",
+            "host device host",
+            "SplitToSequence NonZero Size Mod SequenceAt",
+        ),
+    ],
+)
+def test_the_cut(body, expected, hosted, tmp_path):
+    model = assert_matches(source(body, nine=[3, 3], two=2), X)
+    assert (places(model), on_host(model)) == (expected.split(), hosted.split())
+    model.save(tmp_path / "m.ipub")
+    loaded = ipu_bridge.load(tmp_path / "m.ipub")
+    assert_close(loaded.run(X)["y"], model.run(X)["y"], 0)
+    assert (loaded.signature, loaded.report()) == (model.signature, model.report())
+
+
+def test_one_warning_and_the_report_say_what_and_why(caplog):
+    model = ipu_bridge.compile(
+        source("h = MatMul(x, w) [find] y = NonZero(h)", inputs="float[N, 6] x")
+    )
+    for rows in (4, 2):
+        assert model(normal(rows, 6)).shape == (2, 6 * rows)
+    said = "NonZero 'find': the shape of its result depends on the data"
+    assert caplog.text.count(said) == 1
+    assert said in str(model.report())
+
+
+def test_without_fallback_it_is_refused_and_it_is_not_one_graph(tmp_path):
+    with pytest.raises(ipu_bridge.CompileError, match=r"NonZero 'find'.*outputs=\['r'\]"):
+        ipu_bridge.compile(AFTER, host_fallback=False)
+    with pytest.raises(ipu_bridge.OptionError, match="not one graph"):
+        ipu_bridge.compile(AFTER).export_onnx(tmp_path / "m.onnx")
+
+
+def test_shapes_are_folded_and_fixed_outputs_are_given():
+    body = "h = MatMul(x, w) s = Shape(h) m = ReduceMax(h) i = NonZero(m) y = Add(i, s)"
+    model = assert_matches(source(body, "y, s, x, w"), X)
+    assert model.report().transfer_bytes == 4 * 6 * 4 + 4
+
+
+def test_random_numbers_are_drawn_before_the_device_runs():
+    model = ipu_bridge.compile(
+        source("h = MatMul(x, w) n = RandomNormalLike(h) s = Add(h, n) y = MatMul(s, v)")
+    )
+    assert places(model) == ["host", "device"]
+    noise = [model(X["x"]) @ np.linalg.inv(WEIGHTS["v"]) - X["x"] @ WEIGHTS["w"] for _ in range(50)]
+    assert (np.mean(noise), np.std(noise)) == pytest.approx((0, 1), abs=0.15)
+
+
+def test_what_neither_can_run_is_refused():
+    unknown = source("y = example.Mystery(x)")
+    unknown.opset_import.add(domain="example", version=1)
+    with pytest.raises(ipu_bridge.CompileError, match=r"Mystery.*host either"):
+        ipu_bridge.compile(unknown)
+    with pytest.raises(ipu_bridge.CompileError, match="do not broadcast"):
+        ipu_bridge.compile(source("a = Add(x, w) y = NonZero(a)"))
+
+
+def test_a_bug_in_a_rule_never_falls_back(monkeypatch):
+    monkeypatch.setitem(registry.RULES, ("", "Relu"), [registry.Rule(lambda g, x: 1 / 0, 1)])
+    with pytest.raises(ipu_bridge.InternalError, match="Relu"):
+        ipu_bridge.compile(source(f"n = {NORMALIZER}(x) y = Relu(n)"))
+
+
+def test_micro_batches_layers_and_half_precision():
+    between = source(f"[first] h = MatMul(x, w) n = {NORMALIZER}(h) [last] y = MatMul(n, v)")
+    model, x, layers = ipu_bridge.compile(between, batches_per_step=2), normal(8, 6), {}
+    expected = np.concatenate([onnx_runtime(between, {"x": rows})[0] for rows in np.split(x, 2)])
+    assert_close(model.run({"x": x}, on_layer=layers.__setitem__)["y"], expected)
+    assert list(layers) == ["first", "last"]
+    assert_matches(between, X, precision="auto", example_inputs=X, keep_fp32="last", tolerance=1e-2)
+    with pytest.raises(ipu_bridge.CompileError, match="micro-batches cannot be joined"):
+        ipu_bridge.compile(AFTER, batches_per_step=2)
+
+
+def test_a_state_stays_on_the_device():
+    body = "next = Add(sum, x) h = MatMul(next, w) y = NonZero(h)"
+    stateful = source(body, "y, next", "float[4, 6] x, float[4, 6] sum")
+    model = ipu_bridge.compile(stateful, state={"sum": "next"})
+    assert [model(x).shape for x in (X["x"], -X["x"])] == [(2, 24), (2, 0)]
+
+
+@pytest.mark.own_device
+def test_on_an_ipu(machine, caplog):
+    machine.devices.append(Device(1))
+    with caplog.at_level(logging.WARNING):
+        assert_matches(source(f"h = MatMul(x, w) n = {NORMALIZER}(h) y = MatMul(n, v)"), X)
+    assert len(machine.sessions) == 2
+    assert "load each in turn" in caplog.text
