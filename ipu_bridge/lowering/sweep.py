@@ -24,6 +24,8 @@ from ipu_bridge.lowering import rules, schemas
 from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, Rule, find_rule
 
 PRODUCER = "ipu_bridge"  # the producer_name of a lowered model
+# ONNX Runtime's optimiser writes these in opsets from before ONNX defined them.
+_BACKPORTED = frozenset(["LayerNormalization"])
 _MAX_DEPTH = 64  # of functions and subgraphs inside each other
 
 
@@ -179,7 +181,9 @@ class Sweep(Context):
         function = self._source.functions.get(node.op_identifier())
         rule = find_rule(node.domain, node.op_type, self.opset)
         definition = schemas.schema(node.domain, node.op_type, self.opset)
-        is_extension = rule and not defs.has(node.op_type, node.domain)
+        is_extension = rule and (
+            node.op_type in _BACKPORTED or not defs.has(node.op_type, node.domain)
+        )
         if function is None and not (definition or is_extension):
             domain = node.domain or "ai.onnx"
             raise Unsupported(f"opset {self.opset} of {domain} has no such operator")

@@ -43,6 +43,23 @@ static shape, such as Compress with a run-time condition, is refused.
 |---|---|---|
 {supported}
 
+### ONNX Runtime's operators
+
+The `com.microsoft` rules above, and `LayerNormalization` before opset 17, cover what ONNX Runtime's
+optimisers (up to the extended level) and quantisers write. They follow its CPU kernels, and are
+tested against them on the simulator. Weights of 2, 4 and 8 bits are expanded on the device.
+
+- `Attention`, `QAttention` and `MultiHeadAttention` have no `do_rotary`, 4-D mask, packed query and
+  key, or buffer shared by past and present.
+- `GroupQueryAttention` needs `total_sequence_length` when compiling. It has no `position_ids`, head
+  sinks, smooth softmax, norms or quantised cache.
+- `MatMulNBits` has no `g_idx`. It never rounds its input, which `accuracy_level=4` would allow.
+- `DynamicQuantizeLSTM` does not round its hidden state to 8 bits at each step. Its test allows 1%
+  of the largest value for that.
+
+Where activations are quantised, a float's last digit can move a value by one level, and later
+layers amplify that. ONNX Runtime's own results move in this way with its optimisation level.
+
 ### Operators that stay on the host
 
 Unless they are random, ONNX Runtime evaluates them while compiling if all their inputs are

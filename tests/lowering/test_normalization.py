@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from onnx import helper
 
 import ipu_bridge
 from tests.support import (
@@ -166,32 +165,9 @@ def test_lrn(size, shape):
 X, ROW, OTHER = normal(2, 3, 4), normal(4), normal(4, seed=1)
 
 
-@pytest.mark.parametrize(
-    ("op_type", "operands", "attrs"),
-    [
-        ("Gelu", [X], {}),
-        ("BiasGelu", [X, ROW], {}),
-        ("FastGelu", [X], {}),
-        ("FastGelu", [X, ROW], {}),
-        ("QuickGelu", [X], {}),
-        ("QuickGelu", [X], {"alpha": 1.0}),
-        ("FusedMatMul", [X, normal(2, 5, 4)], {"transB": 1, "alpha": 0.3}),
-        ("FusedMatMul", [X, normal(3, 5)], {"transA": 1}),
-        ("FusedMatMul", [X, normal(4, 3, 5)], {"transBatchA": 1, "transBatchB": 1}),
-        ("FusedMatMul", [X, normal(2, 3, 5)], {"transBatchA": 1, "transA": 1, "transBatchB": 1}),
-        ("FusedMatMul", [X, ROW], {}),
-        ("SkipLayerNormalization", [X, X**2, ROW], {}),
-        ("SkipLayerNormalization", [X, normal(3, 4), ROW, OTHER, -ROW], {"epsilon": 0.1}),
-        ("SkipSimplifiedLayerNormalization", [X, X**2, ROW, OTHER], {"epsilon": 0.1}),
-    ],
-)
-def test_microsoft_operators(op_type, operands, attrs):
-    model, feeds = one_node(op_type, *operands, domain="com.microsoft", **attrs)
-    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
-    if op_type.startswith("Skip"):
-        model.graph.node[0].output.extend(["", "", "sum"])
-        model.graph.output.add(name="sum")
-    assert_matches(model, feeds)
+@pytest.mark.parametrize("opset", [11, 16])
+def test_layer_norm_from_before_onnx_defined_it(opset):
+    check_op("LayerNormalization", X, ROW, OTHER, epsilon=0.1, opset=opset)
 
 
 def test_simplified_layer_norm():

@@ -46,10 +46,30 @@ def attention(
     if qk_matmul_output_mode not in range(4):
         raise Refusal(f"its qk_matmul_output_mode {qk_matmul_output_mode} is not from 0 to 3")
     packed = rank(query) == 3
-    query = _by_head(g, query, q_num_heads)
-    key, value = _by_head(g, key, kv_num_heads), _by_head(g, value, kv_num_heads)
+    query = split_heads(g, query, q_num_heads)
+    key, value = split_heads(g, key, kv_num_heads), split_heads(g, value, kv_num_heads)
     if past_key and past_value:
         key, value = g.concat([past_key, key], 2), g.concat([past_value, value], 2)
+    queries, keys = dims(query)[2], dims(key)[2]
+    scores = scaled_scores(g, query, key, scale)
+    capped = g.mul(g.op("Tanh", g.div(scores, softcap)), softcap) if softcap > 0 else scores
+
+    reach = (left_window_size, 0 if is_causal else right_window_size)
+    allowed = _visible(g, queries, keys, dims(past_key)[2] if past_key else 0, key_counts, *reach)
+    bias = _bias(g, query, keys, mask, allowed)
+    biased = capped if bias is None else g.add(capped, bias)
+    weights = _softmax(g, biased, softmax_precision)
+    if bias is not None:
+        weights = _without_masked_rows(g, weights, bias)
+
+    y = g.cast(weighted_values(g, weights, value), dtype(query))
+    if packed:
+        y = join_heads(g, y)
+    return y, key, value, (scores, capped, biased, weights)[qk_matmul_output_mode]
+
+
+def scaled_scores(g: Builder, query: ir.Value, key: ir.Value, scale: float | None) -> ir.Value:
+    """The product of each query with each key, as [batch, head, query, key]."""
     batch, heads, queries, width = dims(query)
     _, groups, keys, _ = dims(key)
     if heads % groups:
@@ -61,25 +81,26 @@ def attention(
     scaled = g.mul(query, factor)
     rows = (batch, groups, heads // groups * queries)
     product = g.op("MatMul", g.reshape(scaled, [*rows, width]), columns)
-    scores = g.reshape(product, [batch, heads, queries, keys])
-    capped = g.mul(g.op("Tanh", g.div(scores, softcap)), softcap) if softcap > 0 else scores
-
-    reach = (left_window_size, 0 if is_causal else right_window_size)
-    allowed = _visible(g, queries, keys, dims(past_key)[2] if past_key else 0, key_counts, *reach)
-    bias = _bias(g, query, keys, mask, allowed)
-    biased = capped if bias is None else g.add(capped, bias)
-    weights = _softmax(g, biased, softmax_precision)
-    if bias is not None:
-        weights = _without_masked_rows(g, weights, bias)
-
-    y = g.op("MatMul", g.reshape(g.cast(weights, dtype(value)), [*rows, keys]), value)
-    y = g.reshape(g.cast(y, dtype(query)), [batch, heads, queries, dims(value)[3]])
-    if packed:
-        y = g.reshape(g.transpose(y, [0, 2, 1, 3]), [batch, queries, heads * dims(value)[3]])
-    return y, key, value, (scores, capped, biased, weights)[qk_matmul_output_mode]
+    return g.reshape(product, [batch, heads, queries, keys])
 
 
-def _by_head(g: Builder, x: ir.Value, heads: int | None) -> ir.Value:
+def weighted_values(g: Builder, weights: ir.Value, value: ir.Value) -> ir.Value:
+    """Each query's sum of the values, as [batch, head, query, feature]."""
+    batch, heads, queries, keys = dims(weights)
+    _, groups, _, width = dims(value)
+    rows = g.reshape(
+        g.cast(weights, dtype(value)), [batch, groups, heads // groups * queries, keys]
+    )
+    return g.reshape(g.op("MatMul", rows, value), [batch, heads, queries, width])
+
+
+def join_heads(g: Builder, x: ir.Value) -> ir.Value:
+    """The inverse of `split_heads`."""
+    batch, heads, positions, width = dims(x)
+    return g.reshape(g.transpose(x, [0, 2, 1, 3]), [batch, positions, heads * width])
+
+
+def split_heads(g: Builder, x: ir.Value, heads: int | None) -> ir.Value:
     """Arrange `x` as [batch, head, position, feature]."""
     if rank(x) == 4:
         return x

@@ -88,7 +88,7 @@ def quantized_matmul(g: Context, *operands: ir.Value) -> ir.Value:
     if min(rank(a), rank(b)) == 1 and any(math.prod(dims(s)) > 1 for s in (a_scale, b_scale)):
         raise Refusal("it scales by row or column, but one of its operands is a vector")
     y_scale, y_zero = _per_row(g, y_scale, total), _per_row(g, y_zero, total)
-    return _requantized(g, total, _per_row(g, a_scale, a), b_scale, y_scale, y_zero)
+    return requantized(g, total, _per_row(g, a_scale, a), b_scale, y_scale, y_zero)
 
 
 @rule("QLinearConv")
@@ -108,7 +108,7 @@ def quantized_conv(
     total = conv_integer(g, x, weight, x_zero, weight_zero, **attrs)
     total = add_bias(g, total, bias[0] if bias else None)
     weight_scale = per_channel(g, weight_scale, rank(x) - 2)
-    return _requantized(g, total, x_scale, weight_scale, y_scale, y_zero)
+    return requantized(g, total, x_scale, weight_scale, y_scale, y_zero)
 
 
 def _centred(g: Context, x: ir.Value, zero: ir.Value | None) -> ir.Value:
@@ -117,7 +117,7 @@ def _centred(g: Context, x: ir.Value, zero: ir.Value | None) -> ir.Value:
     return levels if zero is None or is_zero(zero) else g.sub(levels, _real(g, zero))
 
 
-def _requantized(g: Context, total: ir.Value, *parameters: ir.Value) -> ir.Value:
+def requantized(g: Context, total: ir.Value, *parameters: ir.Value) -> ir.Value:
     """Scale an integer sum of products to the quantised result.
 
     `parameters` are the scales of both operands and of the result, then its zero point.

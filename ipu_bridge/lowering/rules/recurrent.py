@@ -191,7 +191,7 @@ def recurrent(
 ) -> tuple[ir.Value | None, ...]:
     if direction not in _BACKWARDS:
         raise Refusal(f"its direction {direction!r} is not one of {', '.join(_BACKWARDS)}")
-    kind, count = _KINDS[g.node.op_type], len(_BACKWARDS[direction])
+    kind, count = _KINDS[_layer_type(g)], len(_BACKWARDS[direction])
     initial = [hidden, memory][: kind.states]
     if layout:
         x, initial = g.move_axis(x, 0, 1), [s and g.move_axis(s, 0, 1) for s in initial]
@@ -232,6 +232,11 @@ def recurrent(
     return tuple(results)
 
 
+def _layer_type(g: Context) -> str:
+    """ONNX Runtime's quantised LSTM is lowered here too, once its weights are floats."""
+    return "LSTM" if g.node.op_type == "DynamicQuantizeLSTM" else g.node.op_type
+
+
 def _need_shape(name: str, value: ir.Value | None, *shape: int) -> None:
     if value is not None and dims(value) != shape:
         raise Refusal(f"its {name} has shape {dims(value)}, not {shape}")
@@ -256,7 +261,7 @@ def _forward(
     cell: _Cell, x: ir.Value, initial: Sequence[ir.Value | None], lengths: ir.Value | None
 ) -> Sequence[ir.Value | None]:
     """Y and the final states of one direction, in ONNX's shapes; None for some unwanted ones."""
-    g, op_type, (steps, batch, _) = cell.g, cell.g.node.op_type, dims(x)
+    g, op_type, (steps, batch, _) = cell.g, _layer_type(cell.g), dims(x)
     state_shape = [1, batch, cell.size]
     if steps * batch == 0:
         shapes = [[steps, *state_shape], *[state_shape] * len(initial)]
@@ -302,7 +307,7 @@ def _unrolled(
             f"PopART has no operator for this variant, and {steps:,} steps are too many to unroll",
             "Run the sequence in shorter pieces, passing the states on.",
         )
-    shape, step, rows = [batch, cell.size], _KINDS[g.node.op_type].step, []
+    shape, step, rows = [batch, cell.size], _KINDS[_layer_type(g)].step, []
     states = [g.reshape(s, shape) if s else g.full(shape, 0, dtype(x)) for s in initial]
     for projected in cell.project(x):
         states = step(cell, projected, *states)
