@@ -51,10 +51,11 @@ def compile(
     Args:
         source: the path of an ONNX, TinyMaix or Paddle file, a Paddle prefix, or a folder; a
             Paddle `(program, weights)` as paths or bytes; ONNX as bytes or a ModelProto; a
-            `paddle.nn.Layer`; or a `torch.nn.Module`.
+            `paddle.nn.Layer`; or a `torch.nn.Module` or `ExportedProgram`.
         input_shapes: shapes by input name, to fix free dimensions.
         example_inputs: tensors, in order or by name, whose shapes do the same. With "fp16", real
-            values are also used to compare the model with float32.
+            values are also used to compare the model with float32. For a live model, they are the
+            arguments of `forward`, which may be nested; plain values are fixed.
         constant_inputs: tensors by input name, built into the graph; they leave the signature.
         initial_state: tensors by input name, with which the state begins in place of zeros.
         preprocess: how uint8 images become the input, on the device; see `Preprocess`.

@@ -45,7 +45,7 @@ class Model(Callee):
 
     def __init__(self, executable: Executable, device: Device, build: Build | None = None) -> None:
         entry = executable.entries[MAIN]
-        super().__init__(entry.signature)
+        super().__init__(entry.signature, entry.convention)
         self._runner, self._batching = Runner(executable, device, build), entry.batching
         is_settled = bool(entry.variants) or not entry.batching.is_stateful
         self._state = State(self._runner.session, executable.variables if is_settled else None)

@@ -25,6 +25,7 @@ from ipu_bridge.errors import CompileError
 from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import MAIN, Entry, Executable, Placement, Segment, Variant
 from ipu_bridge.frontends.source import Source, declared_spec
+from ipu_bridge.interface.convention import Convention
 from ipu_bridge.interface.signature import Shapes, Signature, common_signature
 from ipu_bridge.lowering.pipeline import Lowered, lower
 from ipu_bridge.lowering.specialize import chosen_outputs
@@ -44,20 +45,34 @@ def build(
     every = batching.all_buckets(shapes)
     carried = state.state_shapes(source, request, batching.named(every[-1]))
     pool = pool or (ConstantPool() if len(every) > 1 else None)
-    variants = []
+    variants: list[Variant] = []
     for own in every:
         variant = build_variant(source, request, batching.named(own) | carried)
         if pool:
             for segment in variant.device_segments:
                 pool.share(segment.model.graph)
+        if not variants:  # the signature has the first one's names
+            convention = _convention(source, request, batching.named(own) | carried, variant)
         variants.append(variant)
     if batching.dimensions:
         variants = _with_cuts(source, request, variants, carried)
     warn_unless_it_fits(variants)
     signature = common_signature([v.signature for v in variants], batching.inputs)
     signature = batching.with_free_buckets(signature, variants[0].cuts)
-    entry = Entry(signature, replace(batching, inputs=signature.inputs), tuple(variants))
+    entry = Entry(
+        signature, replace(batching, inputs=signature.inputs), tuple(variants), convention
+    )
     return Executable({MAIN: entry}, recorded(request), state.initial_values(request, carried))
+
+
+def _convention(
+    source: Source, request: Request, shapes: Mapping[str, Dims], variant: Variant
+) -> Convention:
+    if request.options.outputs or not source.convention.results:
+        return Convention(source.convention.arguments)
+    outputs = source.graph(with_constants(request, shapes)).graph.outputs
+    kept = {spec.name for spec in variant.signature.outputs}
+    return source.convention.with_outputs([value.name or "" for value in outputs], kept)
 
 
 def uncompiled(source: Source, request: Request) -> Executable:

@@ -14,6 +14,7 @@ from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.interface.batching import Batching
 from ipu_bridge.interface.buckets import Cut
+from ipu_bridge.interface.convention import Convention
 from ipu_bridge.interface.signature import Shapes, Signature
 from ipu_bridge.planner.report import Report
 
@@ -123,6 +124,7 @@ class Entry:
     signature: Signature  # what differs between calls is free
     batching: Batching
     variants: tuple[Variant, ...] = ()
+    convention: Convention = field(default_factory=Convention)
 
     @property
     def by_shapes(self) -> dict[Shapes, Variant]:

@@ -21,6 +21,7 @@ class _Derived(Source):
         self._inner = inner
         self.inputs, self.state, self.default_rows = inner.inputs, inner.state, inner.default_rows
         self.examples, self.example_shapes = inner.examples, inner.example_shapes
+        self.convention = inner.convention
         self._latest: tuple[ir.Model, ir.Model] | None = None  # the inner graph, and ours
 
     @abc.abstractmethod
@@ -70,7 +71,7 @@ class Preprocessed(_Derived):
     def __init__(self, inner: Source, given: Any) -> None:
         super().__init__(inner)
         floats = [s.name for s in inner.inputs if s.dtype is not None and s.dtype.kind not in "biu"]
-        self._steps = by_input(given, floats)
+        self._steps = by_input(given, [name for name in floats if name not in inner.state])
         self.inputs = tuple(
             replace(spec, dtype=U8, shape=spec.shape and self._as_bytes(spec.name, spec.shape))
             if spec.name in self._steps

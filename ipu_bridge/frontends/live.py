@@ -5,58 +5,116 @@ from __future__ import annotations
 import abc
 import copy
 import inspect
+import logging
 import sys
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
-import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.checks import as_shape
 from ipu_bridge.base.dtypes import Array, Dims
-from ipu_bridge.base.tensors import to_iarray
-from ipu_bridge.errors import OptionError
-from ipu_bridge.frontends.source import Source
+from ipu_bridge.errors import CompileError
+from ipu_bridge.frontends.binding import Binding, bindings
+from ipu_bridge.frontends.comparison import difference, varied
+from ipu_bridge.frontends.eager import Eager, Run
+from ipu_bridge.frontends.source import Carried, Source
 from ipu_bridge.interface.arguments import by_input
+from ipu_bridge.interface.convention import Convention
 from ipu_bridge.interface.rows import repeated_to
 from ipu_bridge.interface.signature import TensorSpec
 
 _KEPT_CAPTURES = 4  # each holds a copy of the weights
+_log = logging.getLogger("ipu_bridge")
 
 
 def is_paddle_layer(given: Any) -> bool:
-    return _is_a(given, "paddle", "Layer")
+    return _is_a(given, "paddle.nn", "Layer")
 
 
-def is_torch_module(given: Any) -> bool:
-    return _is_a(given, "torch", "Module")
+def is_torch_model(given: Any) -> bool:
+    return _is_a(given, "torch.nn", "Module") or _is_a(given, "torch.export", "ExportedProgram")
 
 
-def _is_a(given: Any, framework: str, class_name: str) -> bool:
+def _is_a(given: Any, module: str, class_name: str) -> bool:
     """A framework that was never imported has no objects, so it is not imported to ask."""
-    module = sys.modules.get(framework)
-    return module is not None and isinstance(given, getattr(module.nn, class_name))
+    return isinstance(given, getattr(sys.modules.get(module), class_name, ()))
 
 
 class LiveSource(Source):
-    """A model in memory. It is captured for each set of shapes, on its examples resized to them."""
+    """A model in memory. It is captured for each set of shapes, on its examples resized to them.
 
-    def __init__(self, model: Any, example_inputs: Any, input_shapes: Any) -> None:
-        self.model = model
-        examples = named_examples(model.forward, example_inputs, input_shapes)
-        self._use(examples, are_real=example_inputs is not None)
+    The buffers that its forward updates are further inputs and outputs, after the model's own.
+    """
+
+    def __init__(
+        self, eager: Eager, signature: inspect.Signature, example_inputs: Any, input_shapes: Any
+    ) -> None:
+        self._eager, self._signature = eager, signature
+        self._bind(example_inputs, input_shapes)
+
+    def _bind(self, example_inputs: Any, input_shapes: Any) -> None:
+        readings = bindings(self._signature, example_inputs, input_shapes)
+        self._binding, run = self._first_that_runs(readings)
+        self.convention = Convention(self._binding.arguments, run.keys)
+        self._find_state(run)
+        self._use(self._binding.examples, are_real=example_inputs is not None)
+
+    def _first_that_runs(self, readings: list[Binding]) -> tuple[Binding, Run]:
+        failures = []
+        for binding in readings:
+            try:
+                run = self._eager.run(binding, _probes(binding), state=None)
+            except CompileError as error:
+                failures.append(error)
+                continue
+            if failures:
+                _log.warning(
+                    "The model's forward fails with %s as keywords, so they are passed in order.",
+                    list(binding.arguments),
+                )
+            return binding, run
+        raise failures[0]
+
+    def _find_state(self, run: Run) -> None:
+        eager, binding = self._eager, self._binding
+        if shared := run.written.keys() & binding.examples.keys():
+            raise eager.refusal(
+                f"its forward updates the buffer {shared.pop()!r}, which is also an input's name",
+                "Rename one of them.",
+            )
+        self.state = {key: Carried(f"{key}/next", eager.value_of(key)) for key in run.written}
+        if run.changed:
+            examples = _probes(binding) | {key: own.initial for key, own in self.state.items()}
+            # A cache gives the same results again, and state does not.
+            first, second = (eager.run(binding, examples, self.state, calls) for calls in (1, 2))
+            if difference(second.results, first.results, 1e-4):
+                raise eager.refusal(
+                    f"its forward sets {run.changed}, and its second call gives other results",
+                    "Keep such state in a buffer of one shape and dtype, or pass it as an input.",
+                )
+        if unsaved := self.state.keys() - eager.model.state_dict().keys():
+            # Paddle makes a buffer of any tensor that forward merely leaves in an attribute.
+            self._use(binding.examples, are_real=False)
+            unread = _unread_inputs(self.graph({}).graph, self.state)
+            self.state = {k: own for k, own in self.state.items() if k not in unsaved & unread}
 
     def _use(self, examples: Mapping[str, Array], are_real: bool) -> None:
-        self._arguments = examples
-        self.examples = examples if are_real else {}
-        self.example_shapes = {name: x.shape for name, x in examples.items()}
-        self.inputs = tuple(TensorSpec(n, (None,) * x.ndim, x.dtype) for n, x in examples.items())
+        own = {name: x for name, x in examples.items() if name not in self.state}
+        held = {key: carried.initial for key, carried in self.state.items()}
+        self._arguments = own | held
+        self.examples = self._arguments if are_real else {}
+        self.example_shapes = {name: x.shape for name, x in self._arguments.items()}
+        self.inputs = (
+            *(TensorSpec(name, (None,) * x.ndim, x.dtype) for name, x in own.items()),
+            *(TensorSpec(key, x.shape, x.dtype) for key, x in held.items()),
+        )
         self._captures: dict[Hashable, ir.Model] = {}
 
     def with_examples(self, example_inputs: Any, input_shapes: Any) -> Self:
         other = copy.copy(self)
         if example_inputs is not None:
-            other._use(named_examples(self.model.forward, example_inputs, None), are_real=True)
+            other._bind(example_inputs, None)
         elif input_shapes:
             specs = {spec.name: spec for spec in self.inputs}
             given = by_input("input_shapes", specs, input_shapes).items()
@@ -69,6 +127,7 @@ class LiveSource(Source):
         key = (training, *(x.shape for x in examples.values()))
         if key not in self._captures:
             captured = self._capture(examples, training)
+            self._name_updates(captured.graph)
             self._captures = dict(list(self._captures.items())[1 - _KEPT_CAPTURES :])
             self._captures[key] = captured
         return self._captures[key]
@@ -79,55 +138,48 @@ class LiveSource(Source):
     def _resized(self, shapes: Mapping[str, Dims]) -> dict[str, Array]:
         return {n: repeated_to(x, shapes.get(n, x.shape)) for n, x in self._arguments.items()}
 
-    @abc.abstractmethod
-    def _capture(self, examples: Mapping[str, Array], training: bool) -> ir.Model: ...
-
-    @abc.abstractmethod
     def _run_eagerly(self, examples: Mapping[str, Array]) -> list[Array]:
-        """The model's own results in inference mode. It is left as it was."""
+        """The model's own results in inference mode, and then its new state."""
+        run = self._eager.run(self._binding, examples, self.state)
+        if reshaped := self.state.keys() & run.changed:
+            shapes = {name: examples[name].shape for name in self._binding.examples}
+            raise self._eager.refusal(
+                f"for inputs of {shapes}, its forward gives the buffer {reshaped.pop()!r} another "
+                "shape or dtype",
+                "A state keeps its shape: make the buffer for these inputs.",
+            )
+        return [*run.results, *(run.written.get(key, examples[key]) for key in self.state)]
+
+    def _name_updates(self, graph: ir.Graph) -> None:
+        for index, carried in enumerate(self.state.values(), len(graph.outputs) - len(self.state)):
+            update = graph.outputs[index]
+            named = ir.Value(name=carried.output, type=update.type, shape=update.shape)
+            graph.append(ir.node("Identity", [update], outputs=[named], name=carried.output))
+            graph.outputs[index] = named
+
+    @abc.abstractmethod
+    def _capture(self, examples: Mapping[str, Array], training: bool) -> ir.Model:
+        """The graph for these examples. Unless `training`, it was compared with an eager run."""
 
 
-def named_examples(
-    forward: Callable[..., Any], example_inputs: Any, input_shapes: Any
-) -> dict[str, Array]:
-    """Copies of the examples by input name, in the order of `forward`'s parameters."""
-    parameters = inspect.signature(forward).parameters.values()
-    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    if example_inputs is None:
-        if not input_shapes or not isinstance(input_shapes, Mapping):
-            raise OptionError("A live model needs example_inputs, or input_shapes by name.")
-        rng = np.random.default_rng(0)
-        example_inputs = {
-            name: rng.random(as_shape(name, shape), np.float32)
-            for name, shape in input_shapes.items()
-        }
-    elif not isinstance(example_inputs, Mapping):
-        tensors = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
-        names += [f"input_{index}" for index in range(len(names), len(tensors))]
-        example_inputs = dict(zip(names, tensors, strict=False))
-    order = list(example_inputs)
-    if set(order) <= set(names):  # otherwise the names are the user's own, for the first parameters
-        order.sort(key=names.index)
-    return {name: np.array(to_iarray(example_inputs[name]).numpy()) for name in order}
+def _probes(binding: Binding) -> dict[str, Array]:
+    return {name: varied(example) for name, example in binding.examples.items()}
 
 
-def split_arguments(
-    forward: Callable[..., Any], examples: Mapping[str, Any]
-) -> tuple[list[Any], dict[str, Any]]:
-    """Arguments are positional as far as possible, and by keyword after one that is left out."""
-    parameters = inspect.signature(forward).parameters
-    positional = [name for name, p in parameters.items() if p.kind != p.KEYWORD_ONLY]
-    count = len(examples)
-    if examples.keys() <= parameters.keys():
-        count = sum(name == given for name, given in zip(positional, examples, strict=False))
-    items = list(examples.items())
-    return [value for _, value in items[:count]], dict(items[count:])
-
-
-def last_line(error: Exception) -> str:
-    """The cause of a framework's error, without the pages of advice around it."""
-    while isinstance(error.__cause__, Exception):
-        error = error.__cause__
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    causes = [line for line in lines if "Error" in line] or lines[:1] or [""]
-    return f"{type(error).__name__}: {causes[-1][:400].rstrip('.')}"
+def _unread_inputs(graph: ir.Graph, state: Mapping[str, Carried]) -> set[str]:
+    """The inputs that no output depends on, but for the updates of other such inputs."""
+    updates = dict(zip(state, graph.outputs[-len(state) :], strict=True))
+    pending, needed = list(graph.outputs[: -len(state)]), set()
+    while pending:
+        if (value := pending.pop()) not in needed:
+            needed.add(value)
+            if value.name in updates:
+                pending.append(updates[value.name])
+            if node := value.producer():
+                bodies = (
+                    a.value for a in node.attributes.values() if isinstance(a.value, ir.Graph)
+                )
+                pending += filter(None, node.inputs)
+                for body in bodies:
+                    pending += (x for inner in body.all_nodes() for x in inner.inputs if x)
+    return {value.name or "" for value in graph.inputs if value not in needed}

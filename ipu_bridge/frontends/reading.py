@@ -15,7 +15,7 @@ from ipu_bridge.base.collector import rare_collections
 from ipu_bridge.base.files import as_path
 from ipu_bridge.errors import FileError, OptionError
 from ipu_bridge.frontends import contents, tinymaix
-from ipu_bridge.frontends.live import is_paddle_layer, is_torch_module
+from ipu_bridge.frontends.live import is_paddle_layer, is_torch_model
 from ipu_bridge.frontends.onnx import reader as onnx_reader
 from ipu_bridge.frontends.paddle.location import ModelFiles, locate
 from ipu_bridge.frontends.source import Provider, Source
@@ -38,7 +38,7 @@ def open_source(
         from ipu_bridge.frontends.paddle.layer_source import LayerSource
 
         return LayerSource(given, example_inputs, input_shapes, ends, training)
-    if is_torch_module(given):
+    if is_torch_model(given):
         if training:
             raise OptionError(f"Export the {type(given).__name__} to ONNX to train it.")
         from ipu_bridge.frontends.torch.module_source import ModuleSource
@@ -70,8 +70,8 @@ def read(given: Any, ends: Sequence[str] = (), mapped: bool = False) -> ir.Model
         return onnx_reader.from_proto(given)
     raise OptionError(
         f"Cannot compile an object of type {type(given).__name__}. Give a model's path, ONNX as "
-        "bytes or a ModelProto, Paddle's (program, weights), a paddle.nn.Layer or a "
-        "torch.nn.Module."
+        "bytes or a ModelProto, Paddle's (program, weights), a paddle.nn.Layer, a "
+        "torch.nn.Module or an ExportedProgram."
     )
 
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import HOST_DTYPES, Array, Dims, DType
 from ipu_bridge.errors import CompileError, Problem
 from ipu_bridge.frontends.parameters import Parameter, parameters_of
+from ipu_bridge.interface.convention import Convention
 from ipu_bridge.interface.signature import TensorSpec
 
 
@@ -34,6 +35,7 @@ class Source(abc.ABC):
     examples: Mapping[str, Array] = {}  # the real values that a live model was given
     default_rows: Mapping[str, int] = {}  # of inputs whose format implies a batch
     state: Mapping[str, Carried] = {}
+    convention = Convention()  # its results are given by their positions among the outputs
 
     @abc.abstractmethod
     def graph(self, shapes: Mapping[str, Dims], training: bool = False) -> ir.Model:

@@ -12,6 +12,7 @@ from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.tensors import from_numpy_like, to_iarray
 from ipu_bridge.errors import InputError
 from ipu_bridge.interface.arguments import in_order
+from ipu_bridge.interface.convention import Convention, KeyedDict, KeyedTuple
 from ipu_bridge.interface.signature import Signature, TensorSpec, what_it_takes
 
 _Execute = Callable[[Sequence[Any]], list[Array]]
@@ -20,8 +21,13 @@ _Execute = Callable[[Sequence[Any]], list[Array]]
 class Callee(abc.ABC):
     """Turns a caller's arguments into tensors in the signature's order, and the results back."""
 
-    def __init__(self, signature: Signature) -> None:
-        self._signature = signature
+    def __init__(self, signature: Signature, convention: Convention | None = None) -> None:
+        self._signature, self._convention = signature, convention or Convention()
+        self._is_flat = self._convention.is_flat
+        self._takes_out = "out" in (
+            *self._convention.arguments,
+            *(s.name for s in signature.inputs),
+        )
         self._input_names = tuple(spec.name for spec in signature.inputs)
         self._output_names = tuple(spec.name for spec in signature.outputs)
 
@@ -45,8 +51,11 @@ class Callee(abc.ABC):
         `out=` gives a buffer, or a tuple of them, to receive the outputs and be returned.
         """
         tensors: Sequence[Any] = args
-        out = kwargs.pop("out", None) if kwargs and "out" not in self._input_names else None
-        if kwargs or len(args) != len(self._input_names):
+        out = kwargs.pop("out", None) if kwargs and not self._takes_out else None
+        if not self._is_flat:
+            flat = self._convention.flattened(self._input_names, args, kwargs)
+            tensors = in_order(self._signature.inputs, flat)
+        elif kwargs or len(args) != len(self._input_names):
             named = dict(zip(self._input_names, args, strict=False))
             if twice := named.keys() & kwargs.keys():
                 takes = what_it_takes(self._signature.inputs)
@@ -64,7 +73,13 @@ class Callee(abc.ABC):
             results = list(map(from_numpy_like(tensors[0]), self._execute(tensors)))
         else:
             results = self._execute(tensors)
-        return results[0] if len(results) == 1 else tuple(results)
+        if len(results) == 1:
+            return results[0]
+        if not self._convention.results:
+            return tuple(results)
+        keyed = KeyedTuple(results)
+        keyed.by_key = self._by_key(dict(zip(self._output_names, results, strict=True)))
+        return keyed
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -88,13 +103,23 @@ class Callee(abc.ABC):
         if type(inputs) is dict and tuple(inputs) == self._input_names:
             tensors = list(inputs.values())
         elif isinstance(inputs, Mapping):
-            tensors = in_order(self._signature.inputs, inputs)
+            flat = self._convention.flattened_batch(self._input_names, inputs)
+            tensors = in_order(self._signature.inputs, flat)
         else:
             takes = what_it_takes(self._signature.inputs)
             raise InputError(f"Expected a dict of inputs, got {type(inputs).__name__}. {takes}")
         if out:
-            return self._into(execute, tensors, out)
-        return dict(zip(self._output_names, execute(tensors), strict=False))
+            results = self._into(execute, tensors, out)
+        else:
+            results = dict(zip(self._output_names, execute(tensors), strict=False))
+        if not self._convention.results:
+            return results
+        keyed = KeyedDict(results)
+        keyed.by_key = self._by_key(results)
+        return keyed
+
+    def _by_key(self, results: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: tree.filled(results) for key, tree in self._convention.results.items()}
 
     def _into(
         self, execute: _Execute, tensors: Sequence[Any], out: Mapping[str, Any]

@@ -93,9 +93,8 @@ class Runner:
         signature = common_signature([variant.signature for variant in variants], batching.inputs)
         signature = batching.with_free_buckets(signature, last.cuts)
         batching = replace(batching, inputs=signature.inputs)
-        return Executable(
-            {entry: Entry(signature, batching, tuple(variants))}, self.options, variables
-        )
+        whole = Entry(signature, batching, tuple(variants), self.entries[entry].convention)
+        return Executable({entry: whole}, self.options, variables)
 
     def close(self) -> None:
         with self._compile_lock, self._cache_lock:

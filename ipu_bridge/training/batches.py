@@ -19,6 +19,7 @@ from ipu_bridge.errors import InputError
 from ipu_bridge.executable.executable import Variant
 from ipu_bridge.interface.arguments import in_order
 from ipu_bridge.interface.batching import Batching
+from ipu_bridge.interface.convention import Convention
 from ipu_bridge.interface.rows import joined_shape, resized
 from ipu_bridge.interface.signature import Shapes, TensorSpec
 
@@ -34,8 +35,9 @@ def split_batch(batch: Any, loss: Loss) -> tuple[Any, Any]:
     return batch[0] if len(batch) == 2 else batch[:-1], batch[-1]
 
 
-def model_inputs(specs: Sequence[TensorSpec], given: Any) -> list[IArray]:
-    return list(map(TensorSpec.checked, specs, in_order(specs, given)))
+def model_inputs(specs: Sequence[TensorSpec], convention: Convention, given: Any) -> list[IArray]:
+    flat = convention.flattened_batch([spec.name for spec in specs], given)
+    return list(map(TensorSpec.checked, specs, in_order(specs, flat)))
 
 
 def loss_inputs(

@@ -185,14 +185,16 @@ class Trainer(Provider):
 
         `inputs` is a tensor, a tuple in the model's order, or a dict by name.
         """
-        arrays = model_inputs(self._runner.entries[TRAIN].batching.inputs, inputs)
+        arrays = model_inputs(
+            self._runner.entries[TRAIN].batching.inputs, self._source.convention, inputs
+        )
         return self._run(TRAIN, arrays, self._loss_inputs(TRAIN, arrays, labels))
 
     @reporting_host_faults
     def evaluate(self, inputs: Any, labels: Any = None) -> float:
         """The mean loss in inference mode, on this process's data. Nothing changes."""
         loss, batching = self._recipe.loss, self._runner.entries[EVALUATE].batching
-        arrays = model_inputs(batching.inputs, inputs)
+        arrays = model_inputs(batching.inputs, self._source.convention, inputs)
         # Axis 0 may be time, so it is cut into micro-batches only if it is known to be the batch.
         accumulates = self._runner.entries[TRAIN].batching.micro_batches > 1
         has_fixed_rows = not all(spec.has_free_batch or not spec.shape for spec in batching.inputs)
@@ -398,7 +400,9 @@ class Trainer(Provider):
     def _is_usable(self, inputs: Any) -> bool:
         """An epoch's last batch is often short, and the model may have no shape for it."""
         batching = self._runner.entries[TRAIN].batching
-        call = tuple(map(IArray.shape, model_inputs(batching.inputs, inputs)))
+        call = tuple(
+            map(IArray.shape, model_inputs(batching.inputs, self._source.convention, inputs))
+        )
         try:
             if any(0 in shape for shape in batching.shapes_for(call)):
                 raise InputError(f"An input is empty: the shapes are {call}.")

@@ -6,6 +6,7 @@ Like the reader of version 1, whose records it extends, it names every field tha
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from ipu_bridge.executable.executable import (
 )
 from ipu_bridge.interface.batching import Batching
 from ipu_bridge.interface.buckets import Cut, Dimension, SizeRule
+from ipu_bridge.interface.convention import Convention, Tree
 from ipu_bridge.planner.report import HostLayer, Report
 
 
@@ -56,7 +58,13 @@ def _entry(container: Container, data: Json) -> Entry:
         pad_values=data["pad_values"],
         is_stateful=data["is_stateful"],
     )
-    return Entry(signature, batching, tuple(_variant(container, v) for v in data["variants"]))
+    variants = tuple(_variant(container, variant) for variant in data["variants"])
+    arguments, results = (_trees(data["convention"][side]) for side in ("arguments", "results"))
+    return Entry(signature, batching, variants, Convention(arguments, results))
+
+
+def _trees(pairs: Any) -> dict[Any, Tree]:
+    return {key: Tree(tree["kind"], tree["value"], _trees(tree["children"])) for key, tree in pairs}
 
 
 def _dimension(data: Json) -> Dimension:

@@ -91,6 +91,7 @@ class _Contents:
         return {
             "name": name,
             "signature": entry.signature.to_json(),
+            "convention": entry.convention.to_json(),
             "micro_batches": batching.micro_batches,
             "batch_size": batching.batch_size,
             "buckets": list(map(dataclasses.asdict, batching.dimensions)),

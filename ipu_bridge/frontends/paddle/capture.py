@@ -4,233 +4,153 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import paddle
+from paddle.jit.dy2static.convert_call_func import convert_call
 
 from ipu_bridge.base.dtypes import Array
-from ipu_bridge.base.tensors import from_numpy_like, to_iarray
-from ipu_bridge.dialect import marks
-from ipu_bridge.errors import CompileError, Error, Problem
-from ipu_bridge.frontends.live import last_line, split_arguments
+from ipu_bridge.frontends.binding import Binding
+from ipu_bridge.frontends.comparison import difference
+from ipu_bridge.frontends.eager import Slot, as_array
 from ipu_bridge.frontends.paddle import dropout, reader
+from ipu_bridge.frontends.paddle.eager_layer import EagerLayer, blamed, borrowed, static_methods
 from ipu_bridge.frontends.paddle.location import ModelFiles
+from ipu_bridge.frontends.paddle.traced_state import held_in, overwritten_tensors
 
 # Of the largest value. Both runs use the same kernels; a dropped operation differs by far more.
-_TOLERANCE = {2: 2e-2, 4: 1e-4, 8: 1e-4}  # by bytes per element
+_TOLERANCE = 1e-4
 _TENSOR_TYPES = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
+_USE_TENSOR_OPERATIONS = "Keep to Paddle's operations on tensors there, which to_static can follow."
 
 
 def capture(
-    layer: Any,
-    examples: Mapping[str, Array],
+    eager: EagerLayer,
+    binding: Binding,
+    probes: Mapping[str, Array],
+    expected: Sequence[Array],
     ends: Sequence[str],
-    training: bool = False,
-    in_eval_mode: Sequence[Any] = (),
+    touched: Collection[str] = (),
 ) -> ir.Model:
-    """Capture the layer, and compare the capture with an eager run.
+    """Capture the layer, and compare the capture with what an eager run gave for `probes`.
 
-    A capture for `training` is random, so it cannot be compared; make the other one first. The
-    sublayers `in_eval_mode` do not train in it. The model is marked with the buffers that the
-    forward changes.
+    Those of `probes` that are not arguments are state. `touched` has the buffers that forward was
+    seen to set. A capture for training is random, so it cannot be compared; make the other first.
     """
-    label = type(layer).__name__
+    layer, training = eager.model, eager.training
+    state = [name for name in probes if name not in binding.examples]
     with (
         tempfile.TemporaryDirectory() as folder,
-        _borrowed(layer, training, in_eval_mode),
+        borrowed(layer, training, eager.in_eval_mode),
         dropout.made_explicit(layer) if training else contextlib.nullcontext(),
         paddle.set_grad_enabled(True) if training else contextlib.nullcontext(),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore")
         prefix = Path(folder, "model")
-        probes = {name: _varied(example) for name, example in examples.items()}
-        with _blamed(label, "its forward fails on the example inputs"), _state_kept(layer):
-            args, kwargs = split_arguments(layer.forward, _tensors(probes))
-            before = _buffers(layer) if training else {}
-            expected = _arrays(layer(*args, **kwargs))
-            after = _buffers(layer) if training else {}
-        if not expected:
-            cause, way_out = (
-                "its forward returns no tensor",
-                "Return tensors, or lists or dicts of them.",
+        with (
+            blamed(eager.label, "paddle.jit.save cannot export it", _USE_TENSOR_OPERATIONS),
+            eager.restored(state),
+        ):
+            overwritten = _save(
+                eager, binding, probes, [*state, *sorted(set(touched) - set(state))], prefix
             )
-            raise CompileError([Problem(label, "layer", cause, way_out)])
-        with _blamed(label, "paddle.jit.save cannot export it"), _state_kept(layer):
-            _save(layer, prefix, examples)
-            captured = _arrays(paddle.jit.load(str(prefix))(*_tensors(probes).values()))
+            results = paddle.jit.load(str(prefix))(*map(eager.tensor, probes.values()))
+            captured = list(map(as_array, eager.flattened(results)))
             del captured[len(captured) - len(probes) :]
-        if not training and (difference := _difference(captured, expected)):
-            cause = f"Paddle's export differs from the live layer: {difference}"
-            way_out = (
-                "The export can drop in-place operations, and writes through a view or at a tensor "
-                "index of -1; assign each result to a new name. Randomness and state differ too."
+        if unseen := [key for key in overwritten if key not in touched and not training]:
+            raise eager.refusal(
+                f"its forward can update the buffers {unseen}, but does not for the examples",
+                "Give example_inputs that take that branch, so that they become state.",
             )
-            raise CompileError([Problem(label, "layer", cause, way_out)])
+        if not training and (fault := difference(captured, expected, _TOLERANCE, state)):
+            raise eager.refusal(
+                f"Paddle's export differs from the live layer: {fault}",
+                "The export can drop in-place operations, and writes through a view or at a tensor "
+                "index of -1; assign each result to a new name. Randomness differs too.",
+            )
         program = next(p for p in (Path(f"{prefix}.json"), Path(f"{prefix}.pdmodel")) if p.exists())
         files = ModelFiles(program, Path(f"{prefix}.pdiparams"))
-        model = reader.read(files, ends, output_count=len(expected))
-    written = {
-        key: data
-        for key, data in before.items()
-        if not np.array_equal(data, after.get(key, data), equal_nan=True)
-    }
-    marks.WRITTEN_BUFFERS.set(model, written)
-    return model
+        return reader.read(files, () if state else ends, output_count=len(expected))
 
 
-def run_eagerly(layer: Any, examples: Mapping[str, Array]) -> list[Array]:
-    with (
-        _borrowed(layer, False, ()),
-        _blamed(type(layer).__name__, "its forward fails on the example inputs"),
-        _state_kept(layer),
-        paddle.no_grad(),
-    ):
-        args, kwargs = split_arguments(layer.forward, _tensors(examples))
-        return _arrays(layer(*args, **kwargs))
-
-
-def _buffers(layer: Any) -> dict[str, Array]:
-    return {key: _arrays(b)[0] for key, b in layer.named_buffers() if b._is_initialized()}
-
-
-def _save(layer: Any, prefix: Path, examples: Mapping[str, Array]) -> None:
+def _save(
+    eager: EagerLayer,
+    binding: Binding,
+    examples: Mapping[str, Array],
+    written: Sequence[str],
+    prefix: Path,
+) -> list[str]:
+    """`written` begins with the state. Returns the buffers that the program can write to."""
+    buffers = list(eager.model.named_buffers())
     specs = {n: paddle.static.InputSpec(a.shape, a.dtype.name, n) for n, a in examples.items()}
-    parameters = inspect.signature(layer.forward).parameters
-    args, kwargs = split_arguments(layer.forward, specs)
-    plain = [
-        p for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    ]
-    if len(args) > len(plain) or kwargs.keys() - {p.name for p in plain}:
-        layer, args = _FromList(layer, len(args), list(kwargs)), [list(specs.values())]
-    else:  # Paddle takes them by position, so parameters that are skipped get their defaults
-        for parameter in plain[len(args) :]:
-            if kwargs:
-                args.append(kwargs.pop(parameter.name, parameter.default))
-    hook = layer.register_forward_post_hook(_ports)
+    layer = eager.model
+    slots = eager.slots()
+    held = [slots[key] for key in written if key in slots]
+    args = None if held else _by_position(layer, binding, specs)
+    if args is None:
+        layer, args = _FromList(layer, binding, held), [list(specs.values())]
+    overwritten: set[str] = set()
+
+    def note_writes(*_: Any) -> None:
+        if paddle.framework.in_pir_mode():
+            program = paddle.static.default_main_program()
+            overwritten.update(overwritten_tensors(program.global_block()))
+
+    hooks = list(map(layer.register_forward_post_hook, (_copies, note_writes)))
     try:
         paddle.jit.save(layer, str(prefix), input_spec=args)
     finally:
-        hook.remove()
+        for hook in hooks:
+            hook.remove()
+    return [key for key, buffer in buffers if buffer.name in overwritten]
+
+
+def _by_position(layer: Any, binding: Binding, specs: Mapping[str, Any]) -> list[Any] | None:
+    """The arguments as the export takes them, or None if it cannot call this layer itself."""
+    if any(tree.kind != "tensor" for tree in binding.arguments.values()):
+        return None
+    parameters = inspect.signature(layer.forward).parameters.values()
+    plain = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    args, kwargs = binding.call_with(specs)
+    if len(args) > len(plain) or kwargs.keys() - {p.name for p in plain} or static_methods(layer):
+        return None
+    for parameter in plain[len(args) :]:  # those that are skipped get their defaults
+        if kwargs:
+            args.append(kwargs.pop(parameter.name, parameter.default))
+    return args
 
 
 class _FromList(paddle.nn.Layer):  # type: ignore[misc]
-    """The export cannot fill `*args` or keyword-only parameters itself."""
+    """A layer that takes all its tensors as one list, and also returns its new state."""
 
-    def __init__(self, layer: Any, positional: int, keywords: list[str]) -> None:
+    def __init__(self, layer: Any, binding: Binding, slots: Sequence[Slot]) -> None:
         super().__init__()
-        self.layer, self.positional, self.keywords = layer, positional, keywords
-        self.training = layer.training
+        self.layer, self.training = layer, layer.training
+        self._binding, self._slots = binding, slots
 
     def forward(self, tensors: Any) -> Any:
-        named = {name: tensors[self.positional + i] for i, name in enumerate(self.keywords)}
-        return self.layer(*tensors[: self.positional], **named)
+        return self._call(tensors)
+
+    @paddle.jit.not_to_static  # type: ignore[untyped-decorator]
+    def _call(self, tensors: Sequence[Any]) -> Any:
+        """Only the user's code is rewritten for tracing, and not this."""
+        names = self._binding.examples
+        args, kwargs = self._binding.call_with(dict(zip(names, tensors, strict=False)))
+        with held_in(self._slots, tensors[len(names) :]) as updates:
+            results = convert_call(self.layer)(*args, **kwargs)
+        return results, updates
 
 
-def _ports(layer: Any, inputs: Any, results: Any) -> list[Any]:
+def _copies(layer: Any, inputs: Any, results: Any) -> list[Any]:
     """Copies of the results, then of the inputs.
 
     The export drops a result that repeats another, and fails on an input that no result needs.
     """
     items = paddle.utils.flatten([results, inputs])
     return [paddle.assign(item) for item in items if isinstance(item, _TENSOR_TYPES)]
-
-
-def held_in_eval_mode(layer: Any) -> list[Any]:
-    """The sublayers that the user switched off within a layer that trains."""
-    return [part for part in layer.sublayers() if layer.training and not part.training]
-
-
-@contextlib.contextmanager
-def _borrowed(layer: Any, training: bool, in_eval_mode: Sequence[Any]) -> Iterator[None]:
-    """Put the layer in a mode, with plain `forward`s. Afterwards every attribute is as it was."""
-    saved = [(part, dict(vars(part))) for part in layer.sublayers(include_self=True)]
-    try:
-        for part, attributes in saved:
-            # After to_static, forward is tied to the shapes that it was given then.
-            if function := getattr(attributes.get("forward"), "dygraph_function", None):
-                bound = function if inspect.ismethod(function) else function.__get__(part)
-                vars(part)["forward"] = bound
-        (layer.train if training else layer.eval)()
-        for part in in_eval_mode:
-            part.training = False
-        yield
-    finally:
-        for part, attributes in saved:
-            vars(part).clear()
-            vars(part).update(attributes)
-        (layer.train if layer.training else layer.eval)()  # these also set a global mode
-        for part, attributes in saved:
-            part.training = attributes["training"]
-
-
-@contextlib.contextmanager
-def _state_kept(layer: Any) -> Iterator[None]:
-    """Restore the buffers afterwards, since a forward may count its calls in one."""
-    # A recurrent layer's dropout state has no memory to copy.
-    buffers = [(b, b.clone()) for b in layer.buffers() if b._is_initialized()]
-    tables = [(part._buffers, dict(part._buffers)) for part in layer.sublayers(include_self=True)]
-    try:
-        yield
-    finally:
-        for table, entries in tables:
-            table.update(entries)
-        with paddle.no_grad():
-            for buffer, before in buffers:
-                paddle.assign(before, buffer)
-
-
-@contextlib.contextmanager
-def _blamed(label: str, cause: str) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:  # the user's own code runs here
-        way_out = "Check the inputs: input_shapes means float32, and example_inputs any dtype."
-        if re.search(r"kernel with key \(CPU.*float16\)", str(error)):
-            way_out = (
-                "Paddle cannot run it in half precision on a CPU, so the capture cannot be "
-                'checked. Compile layer.to(dtype="float32") with precision="fp16".'
-            )
-        raise CompileError(
-            [Problem(label, "layer", f"{cause} ({last_line(error)})", way_out)]
-        ) from error
-
-
-def _varied(example: Array) -> Array:
-    """The example, with noise if it is uniform, which would hide a dropped sum or product."""
-    if example.dtype.kind != "f" or not example.size or example.min() != example.max():
-        return example
-    return np.asarray(example + np.random.default_rng(0).random(example.shape), example.dtype)
-
-
-def _tensors(arrays: Mapping[str, Array]) -> dict[str, Any]:
-    to_paddle = from_numpy_like(paddle.zeros([]))
-    return {name: to_paddle(array) for name, array in arrays.items()}
-
-
-def _arrays(results: Any) -> list[Array]:
-    tensors = (item for item in paddle.utils.flatten(results) if isinstance(item, paddle.Tensor))
-    return [np.array(to_iarray(tensor).numpy()) for tensor in tensors]
-
-
-def _difference(captured: Sequence[Array], expected: Sequence[Array]) -> str | None:
-    if len(captured) != len(expected):
-        return f"it has {len(captured)} outputs, not {len(expected)}"
-    for index, (got, wanted) in enumerate(zip(captured, expected, strict=True)):
-        if got.shape != wanted.shape:
-            return f"output {index} has shape {got.shape}, not {wanted.shape}"
-        tolerance = 0 if wanted.dtype.kind in "biu" else _TOLERANCE.get(wanted.itemsize, 0)
-        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
-        largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-        if not np.allclose(got, wanted, 0, tolerance * largest, equal_nan=True):
-            return f"output {index} is off by up to {np.abs(got - wanted).max():.3g}"
-    return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,9 +14,12 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect import marks
 from ipu_bridge.errors import OptionError
+from ipu_bridge.frontends.comparison import distance, varied
+from ipu_bridge.frontends.eager import Run
 from ipu_bridge.frontends.live import LiveSource, is_paddle_layer
 from ipu_bridge.frontends.paddle.assignment import assign
-from ipu_bridge.frontends.paddle.capture import capture, held_in_eval_mode, run_eagerly
+from ipu_bridge.frontends.paddle.capture import capture
+from ipu_bridge.frontends.paddle.eager_layer import EagerLayer, held_in_eval_mode, plain_method
 from ipu_bridge.frontends.parameters import Parameter, parameters_of
 
 
@@ -30,29 +34,49 @@ class LayerSource(LiveSource):
         ends: Sequence[str],
         training: bool,
     ) -> None:
-        super().__init__(layer, example_inputs, input_shapes)
-        self._ends = ends
+        self.model, self._ends, self._is_trained = layer, ends, training
         self._in_eval_mode = held_in_eval_mode(layer)  # as now, whenever it is captured again
         tensors = layer.state_dict().items() if training else ()
         self._keys = {tensor.name: key for key, tensor in reversed(list(tensors))}
+        signature = inspect.signature(plain_method(layer, "forward"))
+        super().__init__(EagerLayer(layer), signature, example_inputs, input_shapes)
         if training:
             self._refuse_written_buffers()
 
+    def _find_state(self, run: Run) -> None:
+        self._written_in_inference = {key: self._eager.value_of(key) for key in run.written}
+        self._touched = {*run.written, *run.changed}
+        if not self._is_trained:
+            super()._find_state(run)
+
     def _capture(self, examples: Mapping[str, Array], training: bool) -> ir.Model:
-        model = capture(self.model, examples, self._ends, training, self._in_eval_mode)
+        eager = EagerLayer(self.model, training, self._in_eval_mode)
+        probes = {name: varied(example) for name, example in examples.items()}
+        if training:
+            run = eager.run(self._binding, probes)
+            model = capture(eager, self._binding, probes, run.results, self._ends)
+            held = eager.slots().keys() & {*run.written, *run.changed}
+            before = {key: eager.value_of(key) for key in sorted(held)}
+            written = {
+                key: data
+                for key, data in before.items()
+                if key not in run.written or distance(run.written[key], data)
+            }
+            marks.WRITTEN_BUFFERS.set(model, written)
+        else:
+            expected = self._run_eagerly(probes)
+            model = capture(eager, self._binding, probes, expected, self._ends, self._touched)
         for value in list(model.graph.initializers.values()):
             value.name = self._keys.get(value.name, value.name)
         return model
-
-    def _run_eagerly(self, examples: Mapping[str, Array]) -> list[Array]:
-        return run_eagerly(self.model, examples)
 
     def _refuse_written_buffers(self) -> None:
         evaluated = self.graph({})  # first, since only this capture is compared with the layer
         trained = self.graph({}, training=True)
         read = {*trained.graph.initializers, *evaluated.graph.initializers}
         statistics = _statistics(_batch_norms(trained.graph))
-        for key, data in (marks.WRITTEN_BUFFERS.get(trained) or {}).items():
+        written = {key: x for key, x in self._written_in_inference.items() if key in read}
+        for key, data in (written | (marks.WRITTEN_BUFFERS.get(trained) or {})).items():
             if key not in statistics and (key in read or data.dtype.kind == "f"):
                 raise OptionError(
                     f"The layer's forward changes the buffer {key!r}, and training here changes "

@@ -177,3 +177,106 @@ def test_vision_architecture(name):
 def test_lenet():
     layer, x = paddle.vision.models.LeNet(), paddle.to_tensor(normal(2, 1, 28, 28))
     assert_close(ipu_bridge.compile(layer, example_inputs=x)(x).numpy(), layer(x).numpy())
+
+
+class Decorated(nn.Layer):
+    @paddle.jit.to_static(full_graph=True)
+    def forward(self, x):
+        return self.shifted(x) * 2
+
+    @paddle.jit.to_static(full_graph=False)
+    def shifted(self, x):
+        return x + 1
+
+
+@pytest.mark.parametrize(
+    "make", [Decorated, lambda: paddle.jit.to_static(nn.Sequential(Decorated()), full_graph=True)]
+)
+def test_methods_that_to_static_decorates(make):
+    layer, x = make(), paddle.to_tensor(normal(2))
+    assert_close(ipu_bridge.compile(layer, example_inputs=x)(x).numpy(), (normal(2) + 1) * 2)
+    assert_close(layer(x).numpy(), (normal(2) + 1) * 2)
+
+
+class FailsWhenTraced(nn.Layer):
+    def forward(self, x):
+        if not paddle.in_dynamic_mode():
+            raise KeyError("no such table")
+        return x * 2
+
+
+def test_a_failed_export_shows_its_cause():
+    with pytest.raises(ipu_bridge.CompileError, match=r"no such table.*test_capture\.py:\d+"):
+        ipu_bridge.compile(FailsWhenTraced(), example_inputs=normal(2))
+
+
+class Counts(nn.Layer):
+    def __init__(self, update):
+        super().__init__()
+        self.update = update
+        self.register_buffer("count", paddle.zeros([1]))
+
+    def forward(self, x):
+        self.update(self, x)
+        return x + self.count
+
+
+def assign_if_large(layer, x):
+    if x.sum() > 10:
+        layer.count = layer.count + 1
+
+
+def write_if_large(layer, x):
+    if x.sum() > 10:
+        layer.count[0] = layer.count[0] + 1
+
+
+def assign_to(layer, x):
+    paddle.assign(layer.count + x.sum(), layer.count)
+
+
+def set_value(layer, x):
+    layer.count.set_value(layer.count + x.sum())
+
+
+@pytest.mark.parametrize("update", [assign_if_large, assign_to, set_value])
+def test_paddles_ways_to_update_a_buffer(update):
+    small, large = paddle.to_tensor([1.0, 2.0]), paddle.to_tensor([10.0, 20.0])
+    layer = Counts(update)
+    model = ipu_bridge.compile(layer, example_inputs=large)
+    for x in (small, large, small, large):
+        assert_close(model(x).numpy(), layer(x).numpy())
+
+
+def test_an_update_that_the_example_does_not_reach_is_refused():
+    with pytest.raises(ipu_bridge.CompileError, match=r"can update the buffers \['count'\]"):
+        ipu_bridge.compile(Counts(write_if_large), example_inputs=np.float32([1, 2]))
+
+
+class Detector(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 2)
+
+    def forward(self, inputs, gain=1.0):
+        return self.head(inputs["image"] * inputs["scale"]) * gain
+
+
+def test_a_layer_with_a_dict_and_a_plain_value_trains():
+    paddle.seed(0)
+    layer, labels = Detector(), paddle.to_tensor(normal(4, 2))
+    inputs = {"scale": paddle.to_tensor(normal(4, 1)), "image": paddle.to_tensor(normal(4, 3))}
+    trainer = ipu_bridge.Trainer(
+        layer, example_inputs=(inputs, 2.0), loss="mse", optimizer=ipu_bridge.SGD(0.1)
+    )
+    batches = [(inputs, labels), (inputs, 2.0, labels), {"inputs": inputs, "labels": labels}]
+    losses = [*trainer.fit(batches, progress=False), trainer.step(inputs, labels)]
+    compiled = ipu_bridge.compile(trainer)
+    optimizer = paddle.optimizer.SGD(0.1, layer.parameters())
+    for got in losses:
+        loss = nn.functional.mse_loss(layer(inputs, 2.0), labels)
+        assert got == pytest.approx(float(loss), rel=1e-4)
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    assert_close(compiled(inputs).numpy(), layer(inputs, 2.0).numpy())

@@ -1,0 +1,90 @@
+"""Run a live `torch.nn.Module` eagerly."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree
+
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.tensors import from_numpy_like, to_iarray
+from ipu_bridge.errors import Error, InputError
+from ipu_bridge.frontends.causes import cause_of
+from ipu_bridge.frontends.eager import CHECK_THE_INPUTS, FAILS, Eager
+from ipu_bridge.interface.convention import PLAIN_TYPES
+
+
+class EagerModule(Eager):
+    kind = "module"
+    is_random = False  # whether a run has drawn from torch's generator
+
+    def parts(self) -> list[tuple[str, Any]]:
+        return list(self.model.named_modules())
+
+    def tensor(self, array: Array) -> Any:
+        return from_numpy_like(torch.zeros(()))(np.array(array))
+
+    def flattened(self, results: Any) -> list[Any]:
+        leaves = _pytree.tree_leaves(results)
+        for leaf in leaves:
+            if not isinstance(leaf, (torch.Tensor, torch.SymInt, *PLAIN_TYPES)):
+                raise self.refusal(
+                    f"its forward returns a {type(leaf).__name__}, which torch cannot take apart",
+                    "Return tensors, or lists or dicts of them. A model of transformers leaves out "
+                    "its cache with use_cache=False.",
+                )
+        return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+    def _keys_in_order(self, results: Mapping[Any, Any]) -> list[Any]:
+        return list(results)
+
+    def _version(self, tensor: Any) -> int | None:
+        try:
+            to_iarray(tensor)
+        except (InputError, RuntimeError, ValueError):  # sparse, quantized or not yet made
+            return None
+        return 0 if tensor.is_inference() else tensor._version
+
+    def _overwrite(self, tensor: Any, data: Array) -> None:
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            if tuple(tensor.shape) == data.shape:
+                tensor.copy_(self.tensor(data))
+            else:
+                tensor.data = self.tensor(data)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        # The export never takes attention's fast path, which gives zeros at padded positions.
+        had_fast_path = torch.backends.mha.get_fastpath_enabled()
+        generator = torch.get_rng_state()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with self.in_eval_mode(FAILS, CHECK_THE_INPUTS), torch.no_grad():
+                yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(had_fast_path)
+            self.is_random |= not torch.equal(generator, torch.get_rng_state())
+            torch.set_rng_state(generator)
+
+    @contextlib.contextmanager
+    def in_eval_mode(self, failure: str, way_out: str) -> Iterator[None]:
+        """Run the user's code, and report what it raises. Afterwards each mode is as it was."""
+        modes = [(part, part.training) for part in self.model.modules()]
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                with contextlib.suppress(NotImplementedError):  # an exported program has no modes
+                    self.model.eval()
+                yield
+        except Error:
+            raise
+        except Exception as error:
+            raise self.refusal(f"{failure} ({cause_of(error)})", way_out) from error
+        finally:
+            for part, training in modes:
+                part.training = training
