@@ -39,7 +39,9 @@ def export(case, free, folder):
         prefix = str(folder / "model")
         paddle.static.save_inference_model(prefix, inputs, outputs, executor, program=main)
         program, names, fetched = paddle.static.load_inference_model(prefix, executor)
-        expected = executor.run(program, {name: feeds[name] for name in names}, fetched)
+        # Paddle's own conversion to numpy refuses a tensor with level-of-detail data.
+        given = {name: feeds[name] for name in names}
+        expected = [np.array(t) for t in executor.run(program, given, fetched, return_numpy=False)]
     np.savez(folder / "inputs.npz", **feeds)
     np.savez(folder / "expected.npz", *expected)
 

@@ -39,9 +39,9 @@ def check(folder):
     runs = [onnx_runtime(converted, feeds)]
     if folder.name.endswith("-refused"):
         with pytest.raises(ipu_bridge.CompileError):
-            ipu_bridge.compile(folder / "model").run(feeds)
-    else:
-        runs.append(ipu_bridge.compile(folder / "model").run(feeds).values())
+            ipu_bridge.compile(folder / "model", host_fallback=False).run(feeds)
+    uses_host = folder.name.endswith("-refused")
+    runs.append(ipu_bridge.compile(folder / "model", host_fallback=uses_host).run(feeds).values())
     for results in runs:
         for got, wanted in zip(results, expected, strict=True):
             assert_close(got, wanted, TOLERANCE)
@@ -54,6 +54,7 @@ def operator_types(block):
             yield from operator_types(inner)
 
 
+@pytest.mark.uses_host
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(family, tmp_path):
     if not importlib.util.find_spec("paddle") or "PADDLE2_PYTHON" not in os.environ:

@@ -1,4 +1,4 @@
-"""The cut that is advised for each form of suppression can be followed."""
+"""Suppression runs on the host without Paddle, and the cut advised instead can be followed."""
 
 import ast
 import re
@@ -17,7 +17,7 @@ def detector(op_type, boxes, scores, **attrs):
     operations = [
         Operation("relu", ["a"], ["boxes"], {}, "first"),
         Operation("relu", ["b"], ["scores"], {}, "second"),
-        Operation(op_type, ["boxes", "scores", None], ["found"], attrs, "suppression"),
+        Operation(op_type, ["boxes", "scores"], ["found", "indices"], attrs, "suppression"),
     ]
     types = {name: tensor_type("float32", shape) for name, shape in shapes.items()}
     return Program(Block(["a", "b"], operations, ["found"]), types, output_names=["found"])
@@ -26,12 +26,10 @@ def detector(op_type, boxes, scores, **attrs):
 @pytest.mark.parametrize(
     ("op_type", "boxes", "scores", "attrs", "cause"),
     [
-        ("multiclass_nms3", (2, 5, 4), (2, 3, 5), {"nms_top_k": 4, "keep_top_k": 3}, "static"),
+        ("multiclass_nms3", (2, 5, 4), (2, 3, 5), {"nms_top_k": 4, "keep_top_k": 3}, "depends on the data"),
         ("multiclass_nms3", (2, 5, 8), (2, 3, 5), {}, "polygons"),
-        ("multiclass_nms3", (5, 3, 4), (5, 3), {}, "each class"),
-        ("multiclass_nms3", (2, 5, 4), (2, 3, 5), {"normalized": False}, "whole pixels"),
-        ("multiclass_nms3", (2, 5, 4), (2, 3, 5), {"nms_eta": 0.9, "nms_threshold": 0.7}, "adapts"),
-        ("matrix_nms", (2, 5, 4), (2, 3, 5), {"use_gaussian": True}, "this form"),
+        ("multiclass_nms3", (5, 3, 4), (5, 3), {}, "rois_num"),
+        ("matrix_nms", (2, 5, 4), (2, 3, 5), {"use_gaussian": True}, "depends on the data"),
     ],
 )
 def test_the_advised_cut_is_the_operands(op_type, boxes, scores, attrs, cause):
@@ -43,3 +41,19 @@ def test_the_advised_cut_is_the_operands(op_type, boxes, scores, attrs, cause):
     assert sorted(cut) == ["boxes", "scores"]
     feeds = {"a": np.ones(boxes, np.float32), "b": np.ones(scores, np.float32)}
     assert list(ipu_bridge.compile(to_proto(convert(program, {}, cut))).run(feeds)) == cut
+
+
+@pytest.mark.uses_host
+@pytest.mark.parametrize("op_type", ["multiclass_nms3", "matrix_nms"])
+def test_one_file_serves_any_batch_and_any_number_of_boxes(op_type):
+    attrs = {"score_threshold": 0.1, "background_label": -1}
+    program = detector(op_type, (-1, -1, 4), (-1, 1, -1), **attrs)
+    model = ipu_bridge.compile(to_proto(convert(program, {})))
+    boxes = np.float32([[[0, 0, 2, 2], [0, 0, 2, 2], [5, 5, 6, 7]]])
+    scores = np.float32([[[0.5, 0.75, 0.25]]])
+    rows = [[0, 0.75, 0, 0, 2, 2], [0, 0.25, 5, 5, 6, 7]]
+    for batch in (1, 3):
+        feeds = {"a": boxes.repeat(batch, 0), "b": scores.repeat(batch, 0)}
+        assert model.run(feeds)["found"].tolist() == rows * batch
+    assert model.run({"a": boxes[:, 2:], "b": scores[..., 2:]})["found"].tolist() == rows[1:]
+    assert model.run({"a": boxes, "b": -scores})["found"].shape == (0, 6)

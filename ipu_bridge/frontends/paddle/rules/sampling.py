@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.base.dtypes import I64
 from ipu_bridge.dialect.values import dtype, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.emitter import Emitter, Ints
 from ipu_bridge.frontends.paddle.registry import legacy, rule
+from ipu_bridge.frontends.paddle.rules import box_sets
 
 _LEGACY_GRID_SAMPLE = "grid_sampler"
 
@@ -121,9 +121,7 @@ def _images(g: Emitter, x: ir.Value, boxes: ir.Value, counts: ir.Value | None) -
             way_out = "Export it with boxes_num, or with a batch of 1."
             raise Refusal("it assigns boxes to images by level-of-detail data", way_out)
         return g.op("Expand", np.int64(0), g.size(boxes, 0))
-    ends = g.op("CumSum", g.vector(counts), np.int64(0))
-    passed = g.op("GreaterOrEqual", g.unsqueeze(g.range(g.size(boxes, 0)), [1]), ends)
-    return g.op("ReduceSum", g.cast(passed, I64), [1], keepdims=0)
+    return box_sets.owners(g, boxes, counts)
 
 
 @rule("deformable_conv")

@@ -55,3 +55,11 @@ def raw(op_type, inputs, outputs=("Out",), dtype="float32", **attrs):
     results = {slot: helper.create_variable_for_type_inference(dtype) for slot in outputs}
     helper.append_op(type=op_type, inputs=inputs, outputs=results, attrs=attrs)
     return results[outputs[0]]
+
+
+def operator(op_type, inputs, outputs, **attrs):
+    """Append a legacy operator with several results. `outputs` gives each slot's dtype."""
+    helper = paddle.base.layer_helper.LayerHelper(op_type)
+    results = {slot: helper.create_variable_for_type_inference(d) for slot, d in outputs.items()}
+    helper.append_op(type=op_type, inputs=inputs, outputs=results, attrs=attrs)
+    return list(results.values())
