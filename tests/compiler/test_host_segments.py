@@ -73,6 +73,14 @@ def test_the_cut(body, expected, hosted, tmp_path):
     assert (loaded.signature, loaded.report()) == (model.signature, model.report())
 
 
+def test_an_empty_sequence_can_be_filled_on_the_host():
+    body = (
+        "h = MatMul(x, w) e = SequenceEmpty<dtype = 7>() same = Identity(e) i = NonZero(h) "
+        "s = SequenceInsert(same, i) y = ConcatFromSequence<axis = 0>(s)"
+    )
+    assert places(assert_matches(source(body), X)) == ["device", "host"]
+
+
 def test_one_warning_and_the_report_say_what_and_why(caplog):
     model = ipu_bridge.compile(
         source("h = MatMul(x, w) [find] y = NonZero(h)", inputs="float[N, 6] x")

@@ -96,12 +96,26 @@ def _record_types(graph: ir.Graph, survey: Survey, shapes: Mapping[str, Dims]) -
         item = survey.item(value)
         if isinstance(item, list) and item:
             value.type = ir.SequenceType(cast(ir.TypeProtocol, item[0].type))
+        elif isinstance(item, list):
+            value.type = _empty_sequence_type(value)
         elif isinstance(item, ir.Value):
             element = BF16 if value.dtype == ir.DataType.BFLOAT16 else dtype(item)
             value.type = ir.TensorType(ir.DataType.from_numpy(element))
             value.shape = ir.Shape(dims(item))
             if (data := constant(item)) is not None:
                 value.const_value = ir.Tensor(data.astype(element, copy=False), name=value.name)
+
+
+def _empty_sequence_type(value: ir.Value) -> ir.TypeProtocol | None:
+    """It has no element to tell by, so the type comes from the node that made it."""
+    node = value.producer()
+    if node is None or value.type is not None:
+        return value.type
+    if node.op_type == "SequenceEmpty":
+        element = ir.DataType(node.attributes.get_int("dtype", ir.DataType.FLOAT))
+        return ir.SequenceType(ir.TensorType(element))
+    operands = (operand.type for operand in outer_reads(node))
+    return next((kind for kind in operands if isinstance(kind, ir.SequenceType)), None)
 
 
 def _needed(graph: ir.Graph, outputs: Sequence[ir.Value]) -> list[ir.Node]:

@@ -26,7 +26,13 @@ def detector(op_type, boxes, scores, **attrs):
 @pytest.mark.parametrize(
     ("op_type", "boxes", "scores", "attrs", "cause"),
     [
-        ("multiclass_nms3", (2, 5, 4), (2, 3, 5), {"nms_top_k": 4, "keep_top_k": 3}, "depends on the data"),
+        (
+            "multiclass_nms3",
+            (2, 5, 4),
+            (2, 3, 5),
+            {"nms_top_k": 4, "keep_top_k": 3},
+            "depends on the data",
+        ),
         ("multiclass_nms3", (2, 5, 8), (2, 3, 5), {}, "polygons"),
         ("multiclass_nms3", (5, 3, 4), (5, 3), {}, "rois_num"),
         ("matrix_nms", (2, 5, 4), (2, 3, 5), {"use_gaussian": True}, "depends on the data"),

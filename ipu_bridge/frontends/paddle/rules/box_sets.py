@@ -170,7 +170,9 @@ def survivors(
             largest = g.op("Gather", state[3], label)
             overlap = g.op("Where", g.op("LessOrEqual", overlap, largest), largest, overlap)
             adapted = [with_row(state[2], allowed), with_row(state[3], overlap)]
-        row = g.op("Where", g.op("LessOrEqual", overlap, allowed), g.op("Gather", left, label), -np.inf)
+        row = g.op(
+            "Where", g.op("LessOrEqual", overlap, allowed), g.op("Gather", left, label), -np.inf
+        )
         taken = np.full((1, 1), -np.inf, element)
         left = with_row(left, g.op("ScatterElements", row, g.unsqueeze(place, [0]), taken, axis=1))
         return [any_left(left), g.op("Concat", chosen, winner, axis=0), left, *adapted]

@@ -36,8 +36,9 @@ def pooled_by_level(x, boxes, counts, pixel_offset):
     levels, restoring, numbers = ops.distribute_fpn_proposals(
         boxes, 2, 6, 4, 16, pixel_offset, counts
     )
-    pooled = [ops.roi_align(x, *level, 2, 0.25, 2, False) for level in zip(levels, numbers)]
-    largest = [ops.roi_pool(x, *level, 2, 0.25) for level in zip(levels, numbers)]
+    pairs = list(zip(levels, numbers, strict=True))
+    pooled = [ops.roi_align(x, *level, 2, 0.25, 2, False) for level in pairs]
+    largest = [ops.roi_pool(x, *level, 2, 0.25) for level in pairs]
     return levels, restoring, numbers, paddle.concat(pooled), paddle.concat(largest)
 
 
@@ -46,7 +47,8 @@ def collected(boxes, scores, limit):
     levels = [boxes[:7], boxes[7:]], [scores[:7], scores[7:]], counts
     if not LEGACY:
         return paddle._C_ops.collect_fpn_proposals(*levels, limit)
-    inputs = dict(zip(("MultiLevelRois", "MultiLevelScores", "MultiLevelRoIsNum"), levels))
+    slots = "MultiLevelRois", "MultiLevelScores", "MultiLevelRoIsNum"
+    inputs = dict(zip(slots, levels, strict=True))
     outputs = {"FpnRois": "float32", "RoisNum": "int32"}
     return operator("collect_fpn_proposals", inputs, outputs, post_nms_topN=limit)
 
