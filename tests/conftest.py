@@ -34,7 +34,7 @@ def pytest_configure(config):
 def on_the_device_alone(request, monkeypatch):
     """The host would hide a missing rule, so only tests that ask for it can fall back."""
 
-    def refuse(model, shapes, request, feeding, refusal, on_device):
+    def refuse(model, shapes, request, feeding, refusal, build):
         raise refusal
 
     if not request.node.get_closest_marker("uses_host"):

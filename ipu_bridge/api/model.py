@@ -170,7 +170,7 @@ class Model(Callee):
     @reporting_host_faults
     def _execute(self, tensors: Sequence[Any]) -> list[Array]:
         arrays = list(map(TensorSpec.checked, self._signature.inputs, tensors))
-        shapes = tuple(map(IArray.shape, arrays))
+        shapes = tuple([x.shape() for x in arrays])
         call = self._latest
         if call is None or call.shapes != shapes or self._runner.is_closed:
             variant = self._prepared(shapes)
@@ -188,7 +188,7 @@ class Model(Callee):
     @reporting_host_faults
     def _results_and_layers(self, tensors: Sequence[Any]) -> tuple[list[Array], dict[Layer, Array]]:
         arrays = list(map(TensorSpec.checked, self._signature.inputs, tensors))
-        shapes = tuple(map(IArray.shape, arrays))
+        shapes = tuple([x.shape() for x in arrays])
         variant, rows = self._prepared(shapes), self._batching.step_rows
         if rows and shapes[0][0] != rows:  # a layer's first axis need not be the batch
             raise InputError(f"With batch_size, layers are shown for exactly {rows} rows.")
@@ -209,7 +209,7 @@ class Model(Callee):
         batching = self._batching
         if not batching.is_stateful:
             return ()
-        call = tuple(map(IArray.shape, map(TensorSpec.checked, self._signature.inputs, tensors)))
+        call = tuple(x.shape() for x in map(TensorSpec.checked, self._signature.inputs, tensors))
         variant = self._runner.variant(MAIN, batching.shapes_for(call))
         shapes = enumerate(variant.signature.output_shapes)
         kept = (batching.unpadded_shape(call, i, shape, variant.cuts) for i, shape in shapes)
@@ -240,7 +240,7 @@ class Model(Callee):
     def _warn_of_host(self, variant: Variant) -> None:
         if variant.report.on_host and not self._has_warned_of_host:
             self._has_warned_of_host = True
-            _log.warning("%s", host_work(variant.report))
+            _log.warning("%s", " ".join(map(str.strip, host_work(variant.report).splitlines())))
 
     def _adapted(self, step: Step, call: Shapes, variant: Variant) -> Step:
         if self._batching.is_stateful:

@@ -15,7 +15,24 @@ import numpy.typing as npt
 from ipu_bridge._native import IArray, convert_dtype
 from ipu_bridge.errors import InputError
 
-__all__ = ["IArray", "from_numpy_like", "to_iarray"]
+__all__ = ["IArray", "Strings", "from_numpy_like", "to_iarray"]
+
+
+class Strings:
+    """A tensor of strings, which only the host can take. It is read as an IArray is."""
+
+    dtype = np.dtype(object)
+
+    def __init__(self, tensor: object) -> None:
+        self._array = np.array(tensor, object)
+        if not all(isinstance(item, str) for item in self._array.flat):
+            raise InputError("It must hold strings, in rows of one length")
+
+    def shape(self) -> tuple[int, ...]:
+        return self._array.shape
+
+    def numpy(self) -> npt.NDArray[Any]:
+        return self._array
 
 
 def to_iarray(tensor: object) -> IArray:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
 from ipu_bridge.cli.tensor_files import check_output_path, write_tensors
-from ipu_bridge.errors import printable
+from ipu_bridge.errors import OptionError, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output:
         check_output_path(arguments.output, len(model.signature.outputs))
     with progress("Running"):
-        outputs = model.run(inputs)
+        outputs = {name: _as_tensor(name, y) for name, y in model.run(inputs).items()}
     if arguments.output:
         write_tensors(arguments.output, outputs)
     model.device.announce()
@@ -45,9 +45,17 @@ def run(arguments: argparse.Namespace) -> None:
             print(np.array2string(array, precision=4, threshold=40, edgeitems=3))
 
 
+def _as_tensor(name: str, result: Any) -> NDArray[Any]:
+    if not isinstance(result, np.ndarray):
+        raise OptionError(f"The output {name!r} is not a tensor. Choose others with --outputs.")
+    return result.astype(str) if result.dtype == object else result
+
+
 def _described(array: NDArray[Any], with_data: bool) -> dict[str, Any]:
     description: dict[str, Any] = {"dtype": str(array.dtype), "shape": array.shape}
-    if with_data:
+    if with_data and array.dtype.kind == "U":
+        description["data"] = array.tolist()
+    elif with_data:
         data = array.astype(object)
         unwritable = ~np.isfinite(array)  # JSON has no numbers for them: "inf", "-inf", "nan"
         data[unwritable] = [str(item) for item in array[unwritable]]

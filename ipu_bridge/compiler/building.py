@@ -21,12 +21,12 @@ from ipu_bridge.compiler.host.fallback import with_host_segments
 from ipu_bridge.compiler.prefixes import require_real_prefixes
 from ipu_bridge.compiler.probing import output_shapes, specialized, with_constants
 from ipu_bridge.compiler.request import Request
-from ipu_bridge.errors import CompileError
+from ipu_bridge.errors import CompileError, OptionError
 from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import MAIN, Entry, Executable, Placement, Segment, Variant
 from ipu_bridge.frontends.source import Source, declared_spec
 from ipu_bridge.interface.convention import Convention
-from ipu_bridge.interface.signature import Shapes, Signature, common_signature
+from ipu_bridge.interface.signature import Shapes, Signature, common_signature, what_it_takes
 from ipu_bridge.lowering.pipeline import Lowered, lower
 from ipu_bridge.lowering.specialize import chosen_outputs
 from ipu_bridge.planner.plan import Plan, largest_weight
@@ -104,14 +104,20 @@ def build_variant(source: Source, request: Request, shapes: Mapping[str, Dims]) 
     feeding = state.feeding_outputs(model.graph, request) if request.state else {}
     if feeding:
         results = options.outputs or [value.name or "" for value in model.graph.outputs]
-        options = replace(options, outputs=(*results, *feeding.values()))
+        options = replace(options, outputs=(*results, *feeding.values()), state=feeding)
     request = replace(request, options=options, dump=dump_folder(request, shapes))
     try:
-        lowered = _lowered(model, shapes, request, feeding)
+        limit = largest_weight(options)
+        lowered = lower(model, shapes, request.constants, options, None, limit, request.dump)
     except CompileError as refusal:
         if not options.host_fallback:
             raise
-        return with_host_segments(model, shapes, request, feeding, refusal, _on_device)
+        return with_host_segments(model, shapes, request, feeding, refusal, build_variant)
+    if request.row_buckets:
+        raise OptionError(
+            f"buckets: nothing in the model has a size that depends on the data, and not all of "
+            f"{list(options.buckets)} are free in its inputs. {what_it_takes(source.inputs)}"
+        )
     graph, ports = lowered.model.graph, Signature.of_ports(lowered.inputs, lowered.outputs)
     if feeding:
         ports = state.make_resident(graph, ports, feeding)
@@ -119,24 +125,6 @@ def build_variant(source: Source, request: Request, shapes: Mapping[str, Dims]) 
         outputs = with_batch_axes(source, request, shapes, graph, ports.outputs)
         ports = replace(ports, outputs=outputs)
     return planned(lowered, ports, options, tuple(feeding))
-
-
-def _lowered(
-    model: ir.Model, shapes: Mapping[str, Dims], request: Request, feeding: Mapping[str, str]
-) -> Lowered:
-    options, limit = replace(request.options, state=feeding), largest_weight(request.options)
-    return lower(model, shapes, request.constants, options, None, limit, request.dump)
-
-
-def _on_device(
-    model: ir.Model, shapes: Mapping[str, Dims], request: Request, feeding: Mapping[str, str]
-) -> Variant:
-    """One segment of a model that also uses the host."""
-    lowered = _lowered(model, shapes, request, feeding)
-    ports = Signature.of_ports(lowered.inputs, lowered.outputs)
-    if feeding:
-        ports = state.make_resident(lowered.model.graph, ports, feeding)
-    return planned(lowered, ports, request.options, tuple(feeding))
 
 
 def planned(

@@ -27,7 +27,7 @@ GraphFor = Callable[[Shapes, str], ir.Graph | None]
 
 def require_real_prefixes(request: Request, variant: Variant, graph_for: GraphFor) -> None:
     """Outputs that seem to keep padding, or that no input reaches, are tried with numbers."""
-    batching, graph = request.batching, variant.segments[0].model.graph
+    batching, graph = request.batching, variant.device_segments[0].model.graph
     specs, shapes = variant.signature.inputs, variant.signature.input_shapes
     inputs = [index for index, spec in enumerate(specs) if not spec.is_empty]
     outputs = [index for index, spec in enumerate(variant.signature.outputs) if not spec.is_empty]

@@ -16,11 +16,13 @@ from ipu_bridge.base.options import Options
 from ipu_bridge.base.tensors import IArray
 from ipu_bridge.errors import OptionError
 from ipu_bridge.executable.ports import to_device
-from ipu_bridge.frontends.source import Source
+from ipu_bridge.frontends.source import Source, declared_spec
 from ipu_bridge.interface.arguments import by_input, tensors_by_name, with_shapes
 from ipu_bridge.interface.batching import Batching
 from ipu_bridge.interface.bucketing import bucketed_dimensions, checked_pad_values
 from ipu_bridge.interface.signature import TensorSpec
+
+_DATA_ROWS = "rows"  # the key for a number of rows that depends on the data and has no name
 
 
 class State(NamedTuple):
@@ -43,6 +45,7 @@ class Request:
     state: Mapping[str, State]
     examples: Mapping[str, Array]
     dump: Path | None
+    row_buckets: tuple[int, ...] = ()  # for a number of rows that depends on the data
 
     def with_options(self, **changes: Any) -> Request:
         options = replace(self.options, **changes)
@@ -89,9 +92,30 @@ def make_request(
     _check_state(state, options)
 
     shapes = {name: shape for name, shape in shapes.items() if name in declared}
-    batching = _batching(declared, shapes, option, source.default_rows, options, bool(state))
+    inner = [key for key in options.buckets if _is_inner(key, source, declared, options)]
+    outer = replace(options, buckets={k: v for k, v in options.buckets.items() if k not in inner})
+    batching = _batching(declared, shapes, option, source.default_rows, outer, bool(state))
+    row_buckets = tuple(sorted({size for key in inner for size in options.buckets[key]}))
     folder = None if dump is None else as_path(dump)
-    return Request(options, declared, shapes, batching, constants, state, examples, folder)
+    return Request(
+        options, declared, shapes, batching, constants, state, examples, folder, row_buckets
+    )
+
+
+def _is_inner(
+    key: str | int, source: Source, declared: Mapping[str, TensorSpec], options: Options
+) -> bool:
+    """Whether a key of `buckets` means a dimension inside the model, and none of its inputs."""
+    if not options.host_fallback:
+        return False
+    if isinstance(key, int):
+        return key == 0 and not any(spec.has_free_batch for spec in declared.values())
+    if any(key in (spec.shape or ()) for spec in declared.values()):
+        return False
+    if key == _DATA_ROWS or source.example_shapes is not None:
+        return key == _DATA_ROWS
+    values = (value for node in source.graph({}).graph for value in node.outputs)
+    return any(key in (declared_spec(value).shape or ()) for value in values if value.shape)
 
 
 def _tensors(option: str, specs: Mapping[str, TensorSpec], given: Any) -> dict[str, Array]:

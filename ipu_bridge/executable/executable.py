@@ -95,11 +95,22 @@ class HostSegment:
 
 
 @dataclass(frozen=True, eq=False)
+class RowSegment:
+    """Work for the device on a tensor whose number of rows depends on the data."""
+
+    ports: Signature
+    variants: tuple[Variant, ...]  # for each bucket of rows, the smallest first
+
+
+AnySegment = Segment | HostSegment | RowSegment
+
+
+@dataclass(frozen=True, eq=False)
 class Variant:
     """An entry compiled for one set of shapes."""
 
     signature: Signature  # of one micro-batch; only an output of the host can have a free shape
-    segments: tuple[Segment | HostSegment, ...]  # in the order that they run, joined by name
+    segments: tuple[AnySegment, ...]  # in the order that they run, joined by name
     report: Report
     layers: tuple[Layer, ...] = ()
     cuts: tuple[Cut, ...] = ()  # in training, those of the output that the loss is taken of
@@ -114,7 +125,7 @@ class Variant:
 
     @property
     def uses_host(self) -> bool:
-        return any(isinstance(segment, HostSegment) for segment in self.segments)
+        return not all(isinstance(segment, Segment) for segment in self.segments)
 
 
 @dataclass(frozen=True)

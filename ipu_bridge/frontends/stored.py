@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.base.dtypes import Array, Dims
+from ipu_bridge.base.dtypes import Array, Dims, DType
 from ipu_bridge.dialect import marks
 from ipu_bridge.errors import OptionError
 from ipu_bridge.frontends.live import is_paddle_layer
@@ -30,8 +31,7 @@ class StoredSource(Source):
         is_paddle = any(map(marks.PARAMETER.is_on, graph.initializers.values()))
         self._held_still = prepare_for_training(model) if training and not is_paddle else []
         self.inputs = tuple(
-            replace(declared_spec(value), dtype=host_dtype(value, "input"))
-            for value in graph.inputs
+            replace(declared_spec(value), dtype=_input_dtype(value)) for value in graph.inputs
         )
         self.default_rows = {
             value.name or "": rows
@@ -52,3 +52,8 @@ class StoredSource(Source):
                 "The source was a file, so give write_back the paddle.nn.Layer to fill."
             )
         assign({tensor.name: tensor for tensor in target.state_dict().values()}, weights)
+
+
+def _input_dtype(value: ir.Value) -> DType:
+    is_text = isinstance(value.type, ir.TensorType) and value.dtype == ir.DataType.STRING
+    return np.dtype(object) if is_text else host_dtype(value, "input")

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ipu_bridge.base.tensors import IArray, to_iarray
+from ipu_bridge.base.tensors import IArray, Strings, to_iarray
 from ipu_bridge.errors import InputError, OptionError, printable
 
 Shapes = tuple[tuple[int, ...], ...]  # one for each input
@@ -61,7 +61,8 @@ class TensorSpec:
     def checked(self, tensor: Any) -> IArray:
         """The tensor as an IArray, if it has this dtype."""
         try:
-            array = to_iarray(tensor)
+            is_text = self.dtype is Strings.dtype
+            array = cast(IArray, Strings(tensor)) if is_text else to_iarray(tensor)
         except InputError as error:
             raise InputError(f"Cannot use the input {self}. {error}") from None
         if array.dtype != self.dtype:

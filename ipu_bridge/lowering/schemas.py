@@ -86,8 +86,9 @@ def result_types(
         found = _infer(definition, probe, dict(zip(probe.input, inputs, strict=True)), {})
     except _REJECTIONS:
         return [None] * len(node.outputs)
+    tensors = {name: kind for name, kind in found.items() if kind.HasField("tensor_type")}
     infos = (
-        helper.make_value_info(name, found.get(name, onnx.TypeProto())) for name in probe.output
+        helper.make_value_info(name, tensors.get(name, onnx.TypeProto())) for name in probe.output
     )
     return [static_type(ir.serde.deserialize_value_info_proto(info, None)) for info in infos]
 

@@ -62,7 +62,8 @@ class Survey(Sweep):
                 data: Any = constants[name] if name in constants else np.empty(shapes[name])
                 self._items[value] = self.const(data, element)
             else:
-                self._items[value] = new_value(element, shapes[name], name)
+                self._items[value] = item = new_value(element, shapes[name], name)
+                self.graph.inputs.append(item)
         self._chosen.update(outputs)
         for node in traversal.needed_nodes(self._source.graph, outputs):
             self._survey(node)

@@ -13,10 +13,10 @@ from ipu_bridge.base.doubles import lost_in_float32
 from ipu_bridge.base.dtypes import F64, Array, Dims, DType
 from ipu_bridge.base.tensors import IArray
 from ipu_bridge.dialect.values import dtype
-from ipu_bridge.executable.executable import HostSegment, Segment, Variant
+from ipu_bridge.executable.executable import HostSegment, RowSegment, Segment, Variant
 from ipu_bridge.executable.ports import to_device
 from ipu_bridge.interface.rows import Step, joined_shape
-from ipu_bridge.runtime.chain import SegmentStep, chained
+from ipu_bridge.runtime.chain import SegmentStep, by_rows, chained
 from ipu_bridge.runtime.host import HostStep
 from ipu_bridge.runtime.indices import with_index_checks
 from ipu_bridge.runtime.session import Session
@@ -32,12 +32,18 @@ def load_variant(session: Session, variant: Variant, shares_constants: bool = Fa
 
 @rare_collections()
 def load_segments(session: Session, variant: Variant, shares_constants: bool) -> list[SegmentStep]:
-    return [
-        HostStep(segment)
-        if isinstance(segment, HostSegment)
-        else _on_device(session, segment, shares_constants)
-        for segment in variant.segments
-    ]
+    steps: list[SegmentStep] = []
+    for segment in variant.segments:
+        if isinstance(segment, HostSegment):
+            steps.append(HostStep(segment))
+        elif isinstance(segment, RowSegment):
+            shares = shares_constants or len(segment.variants) > 1
+            steps.append(
+                by_rows(segment, [load_variant(session, v, shares) for v in segment.variants])
+            )
+        else:
+            steps.append(_on_device(session, segment, shares_constants))
+    return steps
 
 
 def _on_device(session: Session, segment: Segment, shares_constants: bool) -> Step:

@@ -54,6 +54,13 @@ class Endpoint:
                 f"The model {name!r} keeps a state, which all clients would share. Serve it "
                 "without state=, so that each client sends its own."
             )
+        for spec in (*entry.signature.inputs, *entry.signature.outputs):
+            is_known = spec.dtype is not None or not entry.variants
+            if not is_known or (spec.dtype is not None and spec.dtype.kind == "O"):
+                raise OptionError(
+                    f"The model {name!r} cannot be served: {spec.name!r} is not a tensor of "
+                    "numbers. End it at one with --outputs."
+                )
         self._budget = None if build is None else ShapeBudget(build, entry, limits.max_shapes)
         self.model = Model(executable, device, self._budget)
         self.model._load()  # so that "ready" is true

@@ -3,7 +3,9 @@
 import logging
 
 import numpy as np
+import onnx
 import pytest
+from onnx import TensorProto, helper
 
 import ipu_bridge
 from ipu_bridge.executable.executable import HostSegment
@@ -145,6 +147,67 @@ def test_a_state_stays_on_the_device():
     stateful = source(body, "y, next", "float[4, 6] x, float[4, 6] sum")
     model = ipu_bridge.compile(stateful, state={"sum": "next"})
     assert [model(x).shape for x in (X["x"], -X["x"])] == [(2, 24), (2, 0)]
+
+
+PICKED = "h = MatMul(x, w) c = Greater(keep, half) picked = Compress<axis = 0>(h, c) "
+
+
+def picking(body):
+    return source(
+        PICKED + body, "float[K, 6] y", "float[4, 6] x, float[4] keep", half=0.5, row=[-1, 6]
+    )
+
+
+@pytest.mark.parametrize("key", ["K", "rows", 0])
+def test_with_buckets_rows_return_to_the_device(key, tmp_path):
+    model = picking(
+        "p = MatMul(picked, v) s = Shape(p) r = Reshape(p, s) t = Tanh(r) y = CumSum(t, axis)"
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(0), "axis"))
+    compiled = ipu_bridge.compile(model, buckets={key: [2, 3]})
+    assert on_host(compiled) == ["Compress", "CumSum"]
+    compiled.save(tmp_path / "m.ipub")
+    for count in range(5):
+        feeds = X | {"keep": np.float32(np.arange(4) < count)}
+        (expected,) = onnx_runtime(model, feeds)
+        assert_close(ipu_bridge.load(tmp_path / "m.ipub").run(feeds)["y"], expected)
+
+
+def test_work_that_would_see_the_padding_stays_on_the_host(caplog):
+    model = picking("p = MatMul(picked, v) n = Shape<end = 1>(p) f = Cast<to = 1>(n) y = Div(p, f)")
+    feeds = X | {"keep": np.float32([1, 0, 1, 1])}
+    assert "Div" in on_host(assert_matches(model, feeds, buckets={"K": [4]}))
+    with pytest.raises(ipu_bridge.OptionError, match="depends on the data"):
+        ipu_bridge.compile(source("y = Relu(x)"), buckets={"rows": [4]})
+
+
+def test_strings_and_maps():
+    model = source(
+        """i = ai.onnx.ml.LabelEncoder<keys_strings = ["a", "b"], values_int64s = [0, 1]>(words)
+        e = Gather(w, i) h = MatMul(e, v) best = ArgMax<axis = 1, keepdims = 0>(h)
+        y = Cast<to = 8>(best) z = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1, 2, 3, 4, 5]>(h)""",
+        "y, z",
+        "string[3] words",
+    )
+    by_label = helper.make_map_type_proto(
+        TensorProto.INT64, helper.make_tensor_type_proto(TensorProto.FLOAT, None)
+    )
+    model.graph.output[1].type.CopyFrom(helper.make_sequence_type_proto(by_label))
+    compiled, words = ipu_bridge.compile(model), np.array(["b", "a", "b"], object)
+    (labels, scores), expected = compiled(words.astype(str)), onnx_runtime(model, {"words": words})
+    assert places(compiled) == ["host", "device", "host"]
+    assert labels.tolist() == expected[0].tolist()
+    assert scores[1] == pytest.approx(expected[1][1], rel=1e-5)
+    with pytest.raises(ipu_bridge.InputError, match="must hold strings"):
+        compiled([1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"batch_size": 2}, "split and pad"), ({"buckets": {0: [2]}}, "padding")]
+)
+def test_the_host_is_never_given_padding(options, cause):
+    with pytest.raises(ipu_bridge.CompileError, match=cause):
+        ipu_bridge.compile(source("y = NonZero(x)", inputs="float[N, 6] x"), **options)
 
 
 @pytest.mark.own_device

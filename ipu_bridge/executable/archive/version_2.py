@@ -19,10 +19,12 @@ from ipu_bridge.executable.archive import version_1
 from ipu_bridge.executable.archive.container import Container
 from ipu_bridge.executable.archive.version_1 import Json
 from ipu_bridge.executable.executable import (
+    AnySegment,
     Entry,
     Executable,
     HostSegment,
     Placement,
+    RowSegment,
     Segment,
     Variant,
 )
@@ -82,7 +84,10 @@ def _variant(container: Container, data: Json) -> Variant:
     )
 
 
-def _segment(container: Container, data: Json) -> Segment | HostSegment:
+def _segment(container: Container, data: Json) -> AnySegment:
+    if data["kind"] == "rows":
+        variants = tuple(_variant(container, variant) for variant in data["variants"])
+        return RowSegment(ports=version_1.signature(data["ports"]), variants=variants)
     if data["kind"] == "host":
         return HostSegment(
             model=container.any_graph(data["graph"]),

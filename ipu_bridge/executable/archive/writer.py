@@ -19,7 +19,14 @@ from ipu_bridge.dialect.values import onnx_code, origins, stored
 from ipu_bridge.dialect.wide import wide_operations
 from ipu_bridge.executable.archive.container import LOCAL_HEADER, MANIFEST, WEIGHTS
 from ipu_bridge.executable.constants import as_bytes, digest
-from ipu_bridge.executable.executable import Entry, Executable, HostSegment, Segment, Variant
+from ipu_bridge.executable.executable import (
+    AnySegment,
+    Entry,
+    Executable,
+    HostSegment,
+    RowSegment,
+    Variant,
+)
 from ipu_bridge.executable.onnx_export import point_to_file, skeleton
 
 FORMAT_VERSION = 2
@@ -113,7 +120,10 @@ class _Contents:
             "cuts": cuts,
         }
 
-    def _segment(self, segment: Segment | HostSegment) -> dict[str, Any]:
+    def _segment(self, segment: AnySegment) -> dict[str, Any]:
+        if isinstance(segment, RowSegment):
+            variants = list(map(self._variant, segment.variants))
+            return {"kind": "rows", "ports": segment.ports.to_json(), "variants": variants}
         described = {"graph": self._graph(segment.model), "ports": segment.ports.to_json()}
         if isinstance(segment, HostSegment):
             return described | {"kind": "host", "micro_batches": segment.micro_batches}

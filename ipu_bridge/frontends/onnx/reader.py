@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,7 +49,7 @@ def from_proto(proto: onnx.ModelProto, path: Path | None = None) -> ir.Model:
     if proto.graph.sparse_initializer:
         raise FileError(f"{label} has sparse initializers. Export it with dense weights.")
     try:
-        model = ir.serde.deserialize_model(proto)
+        model = ir.serde.deserialize_model(_without_map_types(proto))
         for info, value in zip(proto.graph.input, model.graph.inputs, strict=True):
             ir.serde.deserialize_value_info_proto(info, value)  # over a vaguer entry as an output
         for graph in _graphs(model):
@@ -64,6 +65,24 @@ def from_proto(proto: onnx.ModelProto, path: Path | None = None) -> ir.Model:
             raise cause from None
         raise FileError(f"{label} is not a valid ONNX model: {cause}") from error
     return model
+
+
+def _without_map_types(proto: onnx.ModelProto) -> onnx.ModelProto:
+    """onnx-ir has no maps, such as a classifier's scores by label, so they are left untyped."""
+
+    def maps(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+        return [
+            info
+            for info in (*graph.output, *graph.value_info)
+            if info.type.HasField("map_type")
+            or info.type.sequence_type.elem_type.HasField("map_type")
+        ]
+
+    if maps(proto.graph):
+        proto = copy.deepcopy(proto)
+        for info in maps(proto.graph):
+            info.ClearField("type")
+    return proto
 
 
 def _graphs(model: ir.Model) -> list[ir.Graph]:
