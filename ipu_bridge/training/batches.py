@@ -40,6 +40,24 @@ def model_inputs(specs: Sequence[TensorSpec], convention: Convention, given: Any
     return list(map(TensorSpec.checked, specs, in_order(specs, flat)))
 
 
+def inputs_and_labels(
+    specs: Sequence[TensorSpec], loss: Loss, given: Any, labels: Any
+) -> tuple[Any, Any]:
+    """The arguments of `step`, whose labels come either apart or in a batch with the inputs."""
+    if labels is None and _holds_labels(specs, given):
+        return split_batch(given, loss)
+    return given, labels
+
+
+def _holds_labels(specs: Sequence[TensorSpec], given: Any) -> bool:
+    if isinstance(given, Mapping):
+        return "labels" in given and all(spec.name != "labels" for spec in specs)
+    if not isinstance(given, tuple | list) or len(given) < 2:
+        return False
+    is_nested = any(isinstance(item, Mapping | tuple | list) for item in given[:-1])
+    return is_nested or len(given) > len(specs)
+
+
 def loss_inputs(
     labels: Any, loss: Loss, variant: Variant, batching: Batching, call: Shapes
 ) -> list[IArray]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -45,6 +46,16 @@ def save(checkpoint: Checkpoint, path: StrPath) -> None:
         )
     with written_atomically(path) as file:
         np.savez(file, **arrays)
+
+
+class _OnlyTried(Exception):
+    """Leaves a write unfinished, so that no file is made or replaced."""
+
+
+def require_writable(path: StrPath) -> None:
+    """Raise now what `save` would raise for this path, and not after hours of training."""
+    with contextlib.suppress(_OnlyTried), written_atomically(path):
+        raise _OnlyTried
 
 
 def load(path: StrPath) -> Checkpoint:

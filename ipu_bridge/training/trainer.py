@@ -22,7 +22,7 @@ from ipu_bridge.base.files import StrPath, as_path
 from ipu_bridge.base.options import DEFAULT_TIMEOUT, Options, options_for, with_option_keywords
 from ipu_bridge.base.tensors import IArray
 from ipu_bridge.compiler.building import recorded
-from ipu_bridge.compiler.request import make_request
+from ipu_bridge.compiler.request import Request, make_request
 from ipu_bridge.compiler.training import build_training, training_entries
 from ipu_bridge.errors import (
     DeviceError,
@@ -53,13 +53,12 @@ from ipu_bridge.runtime import devices
 from ipu_bridge.runtime.popart import instances, sdk
 from ipu_bridge.runtime.processes import processes
 from ipu_bridge.runtime.runner import Runner
-from ipu_bridge.training import checkpoint as checkpoints
-from ipu_bridge.training.batches import loss_inputs, model_inputs, split_batch
-from ipu_bridge.training.checkpoint import Checkpoint
+from ipu_bridge.training import fitting
+from ipu_bridge.training.batches import inputs_and_labels, loss_inputs, model_inputs, split_batch
+from ipu_bridge.training.variables import Variables
 from ipu_bridge.training.selection import select
 
 _HALF_LOSS_SCALE = 256.0
-_END = object()
 _log = logging.getLogger("ipu_bridge")
 _Rows = TypeVar("_Rows", bound=Sequence[Any] | Array)
 
@@ -138,10 +137,11 @@ class Trainer(Provider):
             self._source.parameters, graph, first_output, names("frozen", frozen), optimizer
         )
         self._has_reported_idle = False
-        self._batches_seen: int = 0  # by the `fit` that is under way
         self._shapes = self._request.batching.known_shapes()  # those of the latest step
-        seed = whole("seed", seed, 0, 2**64)
-        self._begin(processes().from_first(lambda: self._selection.start(seed)))
+        runners = functools.partial(
+            _runners, self._source, self._request, self._recipe, self.device
+        )
+        self._variables = Variables(self._selection, runners, whole("seed", seed, 0, 2**64))
         processes().offer(None)  # or a trainer that was dropped unclosed would keep its IPUs
         if self._shapes is not None:
             self._variant(TRAIN, self._shapes)
@@ -155,14 +155,13 @@ class Trainer(Provider):
     @property
     def steps(self) -> int:
         """The updates so far."""
-        return int(self._runner.session.read([STEPS])[STEPS])
+        return self._variables.steps
 
     @property
     @reporting_host_faults
     def weights(self) -> dict[str, Array]:
         """Copies of the trained weights and BatchNorm statistics, by the source's names."""
-        held = self._runner.session.read(list(map(weight_variable, self._tensors)))
-        return {name: held[weight_variable(name)].copy() for name in self._tensors}
+        return self._variables.weights()
 
     @property
     def rank(self) -> int:
@@ -183,17 +182,19 @@ class Trainer(Provider):
     def step(self, inputs: Any, labels: Any = None) -> float:
         """Update the weights once, and return the mean loss before that.
 
-        `inputs` is a tensor, a tuple in the model's order, or a dict by name.
+        `inputs` is a tensor, a tuple in the model's order, or a dict by name. It may also be a
+        whole batch as `fit` takes it, with the labels in it.
         """
-        arrays = model_inputs(
-            self._runner.entries[TRAIN].batching.inputs, self._source.convention, inputs
-        )
+        specs, convention = self._runner.entries[TRAIN].batching.inputs, self._source.convention
+        inputs, labels = inputs_and_labels(specs, self._recipe.loss, inputs, labels)
+        arrays = model_inputs(specs, convention, inputs)
         return self._run(TRAIN, arrays, self._loss_inputs(TRAIN, arrays, labels))
 
     @reporting_host_faults
     def evaluate(self, inputs: Any, labels: Any = None) -> float:
-        """The mean loss in inference mode, on this process's data. Nothing changes."""
+        """This process's mean loss in inference mode, for arguments as `step` takes them."""
         loss, batching = self._recipe.loss, self._runner.entries[EVALUATE].batching
+        inputs, labels = inputs_and_labels(batching.inputs, loss, inputs, labels)
         arrays = model_inputs(batching.inputs, self._source.convention, inputs)
         # Axis 0 may be time, so it is cut into micro-batches only if it is known to be the batch.
         accumulates = self._runner.entries[TRAIN].batching.micro_batches > 1
@@ -222,64 +223,23 @@ class Trainer(Provider):
     ) -> list[float]:
         """Take a step for each batch, `(inputs..., labels)` or a dict, and return their losses.
 
-        With `checkpoint`, the state is saved there every so many batches and at the end. If that
-        file exists the run resumes from it, passing over the batches that it had seen.
+        With `checkpoint`, the state is saved there every so many batches, at the end and on Ctrl-C.
+        If that file exists the run resumes from it, passing over the batches that it had seen.
         """
-        count("checkpoint_every", checkpoint_every, 2**62)
-        count("epochs", epochs)
-        if not isinstance(batches, Iterable) or (epochs > 1 and isinstance(batches, Iterator)):
-            raise OptionError(
-                "batches must be an iterable, and for several epochs not an iterator."
-            )
-        resumed = checkpoint is not None and self.load_checkpoint(checkpoint, missing_ok=True)
-        self._batches_seen = done = self._batches_seen if resumed else 0
-        losses = []
-        every = itertools.chain.from_iterable(_in_step(batches) for _ in range(epochs))
-        shown = flag("progress", progress) and self.rank == 0
-        with tqdm(
-            total=_length(batches, epochs), initial=done, unit="batch", disable=not shown
-        ) as bar:
-            for batch in itertools.islice(every, done, None):
-                inputs, labels = split_batch(batch, self._recipe.loss)
-                if processes().all(self._is_usable(inputs)):
-                    losses.append(self.step(inputs, labels))
-                    bar.set_postfix_str(f"loss {losses[-1]:.4g}", refresh=False)
-                self._batches_seen += 1
-                bar.update()
-                if checkpoint is not None and self._batches_seen % checkpoint_every == 0:
-                    self.save_checkpoint(checkpoint)
-        if done and self._batches_seen == done:
-            _log.warning("Nothing was trained: %s has seen %d batches already.", checkpoint, done)
-        if checkpoint is not None:
-            self.save_checkpoint(checkpoint)
-        elif self.world_size > 1:
-            self._checkpoint()  # so that one process can then read the weights without the others
-        return losses
+        step = self._step_if_usable
+        return fitting.fit(
+            self._variables, step, batches, epochs, checkpoint, checkpoint_every, progress
+        )
 
     @reporting_host_faults
     def save_checkpoint(self, path: StrPath) -> None:
         """Weights, optimizer state and step count, written atomically by the first process."""
-        state = self._checkpoint()  # in every process, since all take part in the transfer
-        if self.rank == 0:
-            checkpoints.save(state, path)
+        self._variables.save(path)
 
     @reporting_host_faults
     def load_checkpoint(self, path: StrPath, *, missing_ok: bool = False) -> bool:
         """Every process must call this; the first reads the file. Returns whether there was one."""
-
-        def read() -> Checkpoint | None:
-            if missing_ok and not as_path(path).exists():
-                return None
-            return self._selection.check(checkpoints.load(path), path)
-
-        if (found := processes().from_first(read)) is None:
-            return False
-        if found.tensors.keys() == self._tensors.keys():
-            self._restore(found)
-        else:  # other tensors are trained, which needs other graphs
-            self._runner.close()
-            self._begin(found)
-        return True
+        return self._variables.load(path, missing_ok)
 
     def write_back(self, layer: Any = None) -> None:
         """Copy the trained weights into the Paddle layer: by default, the source."""
@@ -319,38 +279,12 @@ class Trainer(Provider):
     def _as_source(self, example_inputs: Any, input_shapes: Any) -> Source:
         return WithWeights(self._source.with_examples(example_inputs, input_shapes), self.weights)
 
-    def _begin(self, start: Checkpoint) -> None:
-        """Make the runner whose variables are the tensors of `start`."""
-        request, recipe = self._request, self._recipe
-        self._tensors = {name: len(tensors) for name, tensors in start.tensors.items()}
-        build = functools.partial(
-            build_training, self._source, request, recipe, frozenset(self._tensors), ConstantPool()
-        )
-        executable = Executable(training_entries(request, recipe), recorded(request))
-        self._runner = self._evaluator = Runner(executable, self.device, build)
-        # Under poprun the IPUs run nothing unless all processes do, but each evaluates by itself.
-        if self.device.kind != "simulator" and instances.are_several():
-            self._evaluator = Runner(executable, devices.SIMULATOR, build)
-        self._restore(start)
-
-    def _restore(self, checkpoint: Checkpoint) -> None:
-        variables = {STEPS: np.array(checkpoint.steps), SEED: np.array(checkpoint.seed)}
-        for name, tensors in checkpoint.tensors.items():
-            variables.update((weight_variable(name, i), x) for i, x in enumerate(tensors))
-        self._runner.session.write(variables)
-        self._batches_seen = checkpoint.batches_seen
-
-    def _checkpoint(self) -> Checkpoint:
-        keys = {
-            n: [weight_variable(n, i) for i in range(size)] for n, size in self._tensors.items()
-        }
-        held = self._runner.session.read([*itertools.chain(*keys.values()), SEED, STEPS])
-        tensors = {name: tuple(held[key] for key in own) for name, own in keys.items()}
-        kind = self._recipe.optimizer.kind
-        return Checkpoint(kind, int(held[SEED]), int(held[STEPS]), self._batches_seen, tensors)
+    @property
+    def _runner(self) -> Runner:
+        return self._variables.runner
 
     def _runner_of(self, entry: str) -> Runner:
-        return self._runner if entry == TRAIN else self._evaluator
+        return self._runner if entry == TRAIN else self._variables.evaluator
 
     def _current(self) -> Variant:
         if self._shapes is None:
@@ -389,13 +323,17 @@ class Trainer(Provider):
     def _run(self, entry: str, arrays: Sequence[IArray], targets: Sequence[IArray]) -> float:
         batching = self._runner.entries[entry].batching
         shapes = batching.shapes_for(tuple(map(IArray.shape, arrays)))
-        if (runner := self._runner_of(entry)) is not self._runner:
-            runner.session.write(self._runner.session.read([*map(weight_variable, self._tensors)]))
-        step = runner.step(entry, shapes)
+        if entry == EVALUATE:
+            self._variables.update_evaluator()
+        step = self._runner_of(entry).step(entry, shapes)
         if entry == TRAIN:
             self._shapes = shapes
         (loss,) = step([*batching.padded(arrays), *targets])
         return float(loss)
+
+    def _step_if_usable(self, batch: Any) -> float | None:
+        inputs, labels = split_batch(batch, self._recipe.loss)
+        return self.step(inputs, labels) if processes().all(self._is_usable(inputs)) else None
 
     def _is_usable(self, inputs: Any) -> bool:
         """An epoch's last batch is often short, and the model may have no shape for it."""
@@ -429,15 +367,14 @@ def _default_loss_scale(options: Options, graph: ir.Graph) -> float:
     return _HALF_LOSS_SCALE if options.precision == "fp16" or has_halves else 1
 
 
-def _in_step(batches: Iterable[Any]) -> Iterator[Any]:
-    """An epoch ends for all processes when it ends for one."""
-    iterator = iter(batches)
-    while processes().all((batch := next(iterator, _END)) is not _END):
-        yield batch
-
-
-def _length(batches: Iterable[Any], epochs: int) -> int | None:
-    try:
-        return len(batches) * epochs if isinstance(batches, Sized) else None
-    except (TypeError, ValueError):  # a loader over a stream has the method, but no length
-        return None
+def _runners(
+    source: Source, request: Request, recipe: Recipe, device: devices.Device, trained: frozenset[str]
+) -> tuple[Runner, Runner]:
+    """The runner that trains these tensors, and the one that evaluates."""
+    build = functools.partial(build_training, source, request, recipe, trained, ConstantPool())
+    executable = Executable(training_entries(request, recipe), recorded(request))
+    runner = Runner(executable, device, build)
+    # Under poprun the IPUs run nothing unless all processes do, but each evaluates by itself.
+    if device.kind != "simulator" and instances.are_several():
+        return runner, Runner(executable, devices.SIMULATOR, build)
+    return runner, runner
