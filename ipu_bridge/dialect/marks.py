@@ -65,8 +65,14 @@ def copy_marks(old: ir.Value, new: ir.Value) -> None:
 # The operators of another format that a node was translated from, or the source nodes that a
 # lowered node came from. The most specific is first.
 ORIGINS = Mark[ir.Node, tuple[Origin, ...]]("origins")
-# The source passes no gradient back through this node.
+# An Identity through which the source passes no gradient back.
 STOPS_GRADIENT = Mark[ir.Node, bool]("stops_gradient")
+# The node reads a tensor that was overwritten in place, unknown to the source's autograd.
+UNTRACKED_WRITE = Mark[ir.Node, bool]("untracked_write")
+# Whether a BatchNormalization uses the batch's statistics in training, if the source says.
+BATCH_STATISTICS = Mark[ir.Node, bool]("batch_statistics")
+# Running statistics that were copied from this tensor, so that one BatchNormalization owns them.
+COPY_OF = Mark[ir.Value, str]("copy_of")
 # A BatchNormalization that uses its running statistics even in training.
 GLOBAL_STATISTICS = Mark[ir.Node, bool]("global_statistics")
 # A Gather whose source, such as an embedding, refuses negative indices where ONNX wraps them.

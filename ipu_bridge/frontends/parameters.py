@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect import marks
+from ipu_bridge.frontends.one_element import resembles_a_parameter
 
 _LOOKS_LIKE_A_MASK = 1e4
 # From this operand on, these operators take settings and not weights.
@@ -32,6 +33,8 @@ class Parameter:
     data: Array
     # ONNX does not say what a weight is, and outside a layer's operands we can only guess.
     is_guessed: bool = False
+    may_be_learnt: bool = False  # it has one element and is frozen, but looks like a parameter
+    copy_of: str | None = None  # the tensor that a statistic was stored in, with something else
     # What a live parameter can set for itself, in place of the optimizer's settings.
     rate_factor: float = 1.0
     regularizer: tuple[str, float | None] | None = None  # its class, and its strength
@@ -48,8 +51,8 @@ def parameters_of(graph: ir.Graph, frozen: Collection[str] = ()) -> dict[str, Pa
         data, uses = value.const_value.numpy(), value.uses()
         if name in frozen:
             found[name] = Parameter("frozen", data)
-        elif any(use.node.op_type == "BatchNormalization" and use.idx > 2 for use in uses):
-            found[name] = Parameter("statistic", data)
+        elif _is_statistic(value):
+            found[name] = Parameter("statistic", data, copy_of=marks.COPY_OF.get(value))
         elif marks.PARAMETER.is_on(value) or not uses:
             is_learnt = marks.PARAMETER.get(value) == "learnt" and bool(uses)
             found[name] = Parameter("learnt" if is_learnt else "frozen", data)
@@ -57,14 +60,25 @@ def parameters_of(graph: ir.Graph, frozen: Collection[str] = ()) -> dict[str, Pa
             in_layer = data.size > 1 and any(use.node.op_type in _LAYERS for use in uses)
             found[name] = Parameter("learnt", data, is_guessed=not in_layer)
         else:
-            found[name] = Parameter("frozen", data, is_guessed=True)
+            is_lone = data.size == 1 and not _is_setting(value)
+            doubtful = is_lone and resembles_a_parameter(value, float(data.item()))
+            found[name] = Parameter("frozen", data, is_guessed=True, may_be_learnt=doubtful)
     return found
+
+
+def _is_statistic(value: ir.Value) -> bool:
+    places = [use.idx for use in value.uses() if use.node.op_type == "BatchNormalization"]
+    return bool(places) and min(places) > 2
+
+
+def _is_setting(value: ir.Value) -> bool:
+    return any(use.idx >= _SETTINGS_FROM.get(use.node.op_type, use.idx + 1) for use in value.uses())
 
 
 def _looks_like_a_weight(value: ir.Value, data: Array) -> bool:
     """Exporters store masks and epsilons as they store weights."""
     uses = value.uses()
-    if any(use.idx >= _SETTINGS_FROM.get(use.node.op_type, use.idx + 1) for use in uses):
+    if _is_setting(value):
         return False
     if data.size == 1:
         return data.ndim > 0 and any(_is_layer_or_its_bias(use.node) for use in uses)

@@ -199,6 +199,10 @@ class Sweep(Context):
             return self._call_function(function, inputs, attrs, prefix=prefix)
         if self._strict and not self._scope.builtin and (fault := self._fault(node, rule)):
             raise Refusal(f"it is malformed: {fault}")
+        if marks.STOPS_GRADIENT.get(node) and self.training and not self.training.evaluating:
+            (x,) = inputs  # such a node is an Identity
+            if isinstance(x, ir.Value) and constant(x) is None:
+                return [self.op("Detach", x)]
         if rule:
             return rule.apply(self, inputs, {k: self._decoded(a) for k, a in attrs.items()})
         return self._by_definition(cast(defs.OpSchema, definition), inputs, attrs)

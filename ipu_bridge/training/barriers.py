@@ -18,10 +18,10 @@ _WITHOUT_GRADIENT = frozenset(
     ]
 )
 _QUANTIZERS = ("fake_", "quantize_linear", "QuantizeLinear", "DynamicQuantizeLinear")
-_STOPPED = (
-    "its gradient is stopped, by detach, stop_gradient or no_grad, which can be followed only by "
-    "freezing every weight before it",
-    "Freeze those, or compute that tensor beforehand and pass it as an input.",
+_UNTRACKED = (
+    "it is changed in place under no_grad or through detach, so its gradient is that of the old "
+    "value",
+    "Assign the result to a new name, or freeze the weights before it.",
 )
 _ROUNDED = (
     "training passes gradients straight through quantisation, which is not supported",
@@ -35,27 +35,24 @@ def cut_off(graph: ir.Graph, loss: ir.Value, weights: Collection[str]) -> set[st
 
     Raises `CompileError` if the others would get another gradient than in the source.
     """
-    nodes = needed_nodes(graph, [loss])
-    reached = {value.name for value in _upstream(nodes, loss, past_stops=True)}
-    trained = {value.name for value in _upstream(nodes, loss, past_stops=False)} & {*weights}
-    # A file saved with gradients off altogether says nothing about the model.
-    heeds_stops, trained = bool(trained), trained or reached & {*weights}
-    active, problems = {graph.initializers[name] for name in trained if name}, []
-    for node in _with_inner(nodes):
+    nodes = list(_with_inner(needed_nodes(graph, [loss])))
+    reached, with_gradient = (_upstream(nodes, loss, past_stops) for past_stops in (True, False))
+    starts = {graph.initializers[name] for name in weights}
+    affected, active = (_downstream(nodes, starts, past_stops) for past_stops in (True, False))
+    problems = []
+    for node in nodes:
         name, op_type = origins(node)[0]
         if op_type == "rrelu":
             problems.append(Problem(name, op_type, *_RANDOM))
-        if not _passes_gradient(node) or active.isdisjoint(reads(node)):
+        if with_gradient.isdisjoint(node.outputs):
             continue
-        if op_type.startswith(_QUANTIZERS):
+        if op_type.startswith(_QUANTIZERS) and not active.isdisjoint(node.outputs):
             problems.append(Problem(name, op_type, *_ROUNDED))
-        elif heeds_stops and marks.STOPS_GRADIENT.get(node):
-            problems.append(Problem(name, op_type, *_STOPPED))
-        active.update(node.outputs)
-        active.update(value for body in subgraphs(node) for value in body.inputs)
+        elif marks.UNTRACKED_WRITE.get(node) and not affected.isdisjoint(node.outputs):
+            problems.append(Problem(name, op_type, *_UNTRACKED))
     if problems:
         raise CompileError(problems)
-    return {*weights} & (reached - trained)
+    return {value.name or "" for value in starts & (reached - with_gradient)}
 
 
 def _with_inner(nodes: Sequence[ir.Node]) -> Iterator[ir.Node]:
@@ -72,10 +69,23 @@ def _passes_gradient(node: ir.Node) -> bool:
 
 
 def _upstream(nodes: Sequence[ir.Node], loss: ir.Value, past_stops: bool) -> set[ir.Value]:
+    """All that a branch or loop reads is counted, even behind a stop inside it."""
     found = {loss}
     for node in reversed(nodes):
-        if not found.isdisjoint(node.outputs) and (
-            past_stops or not marks.STOPS_GRADIENT.get(node)
-        ):
+        if not found.isdisjoint(node.outputs) and (past_stops or not _stops(node)):
             found.update(reads(node))
     return found
+
+
+def _downstream(nodes: Sequence[ir.Node], starts: set[ir.Value], past_stops: bool) -> set[ir.Value]:
+    found = set(starts)
+    for node in nodes:
+        passes = _passes_gradient(node) and (past_stops or not _stops(node))
+        if passes and not found.isdisjoint(reads(node)):
+            found.update(node.outputs)
+            found.update(value for body in subgraphs(node) for value in body.inputs)
+    return found
+
+
+def _stops(node: ir.Node) -> bool:
+    return marks.STOPS_GRADIENT.is_on(node)

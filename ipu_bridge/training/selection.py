@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import fnmatch
+import logging
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.autodiff.optimizers import Optimizer
-from ipu_bridge.base.dtypes import F32
+from ipu_bridge.base.dtypes import F32, Array
 from ipu_bridge.base.files import StrPath
 from ipu_bridge.errors import FileError, OptionError
 from ipu_bridge.frontends.parameters import Parameter
 from ipu_bridge.training.barriers import cut_off
 from ipu_bridge.training.checkpoint import Checkpoint
+
+_log = logging.getLogger("ipu_bridge")
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ class Selection:
     optimizer: Optimizer
     weights: tuple[str, ...]
     statistics: tuple[str, ...]
-    guessed: frozenset[str]  # whether these are weights is our guess, and not the source's word
+    # Whether these are weights is our guess, or their gradient is stopped and was not always.
+    guessed: frozenset[str]
 
     def start(self, seed: int) -> Checkpoint:
         """The state before the first step."""
@@ -43,7 +47,7 @@ class Selection:
         Where we only guessed what is a weight, the checkpoint decides. So one that was written by
         a release that guessed otherwise still resumes as it was trained.
         """
-        kind, tensors = self.optimizer.kind, checkpoint.tensors
+        kind, tensors = self.optimizer.kind, self._with_copies(checkpoint.tensors)
         if checkpoint.optimizer != kind:
             raise FileError(f"{path} was trained with {checkpoint.optimizer}, not {kind}.")
         counts = dict.fromkeys([*self.weights, *self.guessed], 1 + self.optimizer.moments)
@@ -57,9 +61,21 @@ class Selection:
                 )
         if extra := tensors.keys() - counts.keys():
             raise FileError(f"{other}: it also holds {min(extra)!r}.")
-        if not tensors:
+        if not checkpoint.tensors:
             raise FileError(f"{other}: it holds no weights.")
-        return checkpoint
+        return replace(checkpoint, tensors=tensors)
+
+    def _with_copies(
+        self, tensors: Mapping[str, tuple[Array, ...]]
+    ) -> dict[str, tuple[Array, ...]]:
+        """Earlier releases kept statistics that layers share once, and constant ones not at all."""
+        found = dict(tensors)
+        for name in self.statistics:
+            parameter = self.parameters[name]
+            if parameter.copy_of is not None and name not in found:
+                initial = (np.array(parameter.data, F32),)
+                found[name] = tensors.get(parameter.copy_of, initial)[:1]
+        return found
 
 
 def select(
@@ -78,18 +94,28 @@ def select(
             raise OptionError(
                 f"frozen: nothing matches {pattern!r}. The weights begin {learnt[:8]}."
             )
-        for name in names:
+        copies = [name for name, p in parameters.items() if p.copy_of in names]
+        for name in (*names, *copies):
             free.pop(name, None)
     weights = [name for name, parameter in free.items() if parameter.kind == "learnt"]
     if not weights:
         raise OptionError("The model has no weights to train: none is a float that is not frozen.")
     stopped = cut_off(graph, loss, weights)
     weights = [name for name in weights if name not in stopped]
+    if not weights:
+        raise OptionError("No weight gets a gradient: detach or no_grad stops every path to one.")
     for name in weights:
         _require_plain(name, parameters[name], optimizer)
     statistics = tuple(name for name, parameter in free.items() if parameter.kind == "statistic")
     guessed = frozenset(name for name, parameter in free.items() if parameter.is_guessed)
-    return Selection(parameters, optimizer, tuple(weights), statistics, guessed - stopped)
+    if lone := [name for name, parameter in free.items() if parameter.may_be_learnt]:
+        _log.warning(
+            "%d tensors of one element are taken for constants, and are not trained: %s. If one is "
+            "a parameter, export it with a value for each channel. frozen= silences this.",
+            len(lone),
+            ", ".join(lone[:8]),
+        )
+    return Selection(parameters, optimizer, tuple(weights), statistics, guessed | stopped)
 
 
 def _require_plain(name: str, parameter: Parameter, optimizer: Optimizer) -> None:

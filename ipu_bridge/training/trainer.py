@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 import onnx_ir as ir
-from tqdm import tqdm
 
 from ipu_bridge.autodiff.losses import CROSS_ENTROPY, LOSSES, Loss
 from ipu_bridge.autodiff.optimizers import Optimizer
 from ipu_bridge.autodiff.recipe import Recipe
 from ipu_bridge.base.checks import count, flag, names, number, one_of, whole
 from ipu_bridge.base.dtypes import Array
-from ipu_bridge.base.files import StrPath, as_path
+from ipu_bridge.base.files import StrPath
 from ipu_bridge.base.options import DEFAULT_TIMEOUT, Options, options_for, with_option_keywords
 from ipu_bridge.base.tensors import IArray
 from ipu_bridge.compiler.building import recorded
@@ -34,8 +32,6 @@ from ipu_bridge.errors import (
 from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import (
     EVALUATE,
-    SEED,
-    STEPS,
     TRAIN,
     Executable,
     Variant,
@@ -55,8 +51,8 @@ from ipu_bridge.runtime.processes import processes
 from ipu_bridge.runtime.runner import Runner
 from ipu_bridge.training import fitting
 from ipu_bridge.training.batches import inputs_and_labels, loss_inputs, model_inputs, split_batch
-from ipu_bridge.training.variables import Variables
 from ipu_bridge.training.selection import select
+from ipu_bridge.training.variables import Variables
 
 _HALF_LOSS_SCALE = 256.0
 _log = logging.getLogger("ipu_bridge")
@@ -368,7 +364,11 @@ def _default_loss_scale(options: Options, graph: ir.Graph) -> float:
 
 
 def _runners(
-    source: Source, request: Request, recipe: Recipe, device: devices.Device, trained: frozenset[str]
+    source: Source,
+    request: Request,
+    recipe: Recipe,
+    device: devices.Device,
+    trained: frozenset[str],
 ) -> tuple[Runner, Runner]:
     """The runner that trains these tensors, and the one that evaluates."""
     build = functools.partial(build_training, source, request, recipe, trained, ConstantPool())

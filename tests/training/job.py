@@ -1,9 +1,10 @@
 """A training script, run alone or by mpiexec:  job.py FOLDER [FATE]
 
-FATE is how the last rank ends, in the middle: "raise", "exit" or "kill".
+FATE is how the last rank ends, in the middle: "raise", "exit", "kill" or "interrupt".
 """
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -11,6 +12,12 @@ import numpy as np
 
 import ipu_bridge
 from tests.support import normal, parse
+
+FATES = {
+    "exit": sys.exit,
+    "kill": lambda: signal.raise_signal(signal.SIGKILL),
+    "interrupt": lambda: signal.default_int_handler(signal.SIGINT, None),
+}
 
 
 def main(folder, fate=""):
@@ -27,7 +34,7 @@ def main(folder, fate=""):
     def batches():
         for step in range(12):
             if fate and step == 7 and trainer.rank == trainer.world_size - 1:
-                {"exit": sys.exit, "kill": lambda: os.kill(os.getpid(), 9)}[fate]()
+                FATES[fate]()
             yield trainer.shard(normal(8, 6, seed=step)), trainer.shard((np.arange(8) + step) % 3)
 
     trainer.fit(batches(), checkpoint=Path(folder, "state.npz"), checkpoint_every=5, progress=False)

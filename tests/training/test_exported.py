@@ -80,3 +80,20 @@ def test_popart_gets_no_leaky_relu_whose_result_hides_its_side(alpha):
     assert "LeakyRelu" not in {node.op_type for node in learner._current().segments[0].model.graph}
     same = trainer(net("d = PRelu(a, k)", k=[alpha] * 6), frozen="k")
     assert learner.fit([(X, LABELS)] * 3) == pytest.approx(same.fit([(X, LABELS)] * 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "number", "is_named"),
+    [
+        *(("logit_scale", 2.6592, True), ("gain", 1.0, True), ("gate", 0.0, True)),
+        *(("block.alpha", 0.5, True), ("tiny", 1e-5, False), ("scale", 48**-0.5, False)),
+        *(("six", 6.0, False), ("val_7", 2.6592, False), ("norm.eps", 0.01, False)),
+    ],
+)
+def test_one_number_that_looks_like_a_parameter_is_named(name, number, is_named, caplog):
+    model = net("d = Mul(a, k)", k=number)
+    model.graph.node[1].input[1] = model.graph.initializer[-1].name = name
+    trainer(model, frozen=name)
+    assert "one element" not in caplog.text
+    assert name not in trainer(model).weights
+    assert (f"not trained: {name}." in caplog.text) == is_named

@@ -42,16 +42,6 @@ def backbone(net, x):
     return net.b(features)
 
 
-def detached(net, x):
-    return net.b(net.a(x)) * net.a(x).detach()
-
-
-def stopped(net, x):
-    gate = net.a(x).tanh()
-    gate.stop_gradient = True
-    return net.a(x) * gate
-
-
 def without_gradients(net, x):
     h = net.a(x)
     return h + paddle.ones_like(h) + h.floor() + F.one_hot(h.argmax(1), 4)
@@ -65,6 +55,11 @@ def stateful(net, x):
 
 def functional_norm(net, x):
     return F.batch_norm(net.a(x), net.state, net.part._variance, net.part.weight, net.part.bias)
+
+
+def constant_norm(net, x):
+    zeros, ones = paddle.zeros([4]), paddle.ones([4])
+    return F.batch_norm(net.a(x), zeros, ones, None, None, training=net.training)
 
 
 def saturated(net, x):
@@ -85,6 +80,12 @@ FOLLOWED = {
     ),
     "stored statistics": lambda: Net(functional_norm, nn.BatchNorm1D(4)),
     "batch statistics": lambda: Net(through, nn.BatchNorm1D(4, use_global_stats=False)),
+    "constant statistics": lambda: Net(constant_norm),
+    "one norm twice": lambda: Net(
+        lambda net, x: through(net, x) + net.part(net.b(x)), nn.BatchNorm1D(4)
+    ),
+    "resting norm": lambda: Net(through, resting(nn.BatchNorm(4))),
+    "global statistics": lambda: Net(through, nn.BatchNorm1D(4, use_global_stats=True)),
     "norm of zeros": lambda: Net(lambda net, x: F.normalize(F.relu(net.a(x) - 9)) + net.a(x)),
     "saturated probability": lambda: Net(saturated),
     "maximum of itself": lambda: Net(lambda net, x: paddle.maximum(net.a(x), net.a(x))),
@@ -116,8 +117,6 @@ def with_attributes(**settings):
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: Net(detached), "gradient is stopped"),
-        (lambda: Net(stopped), "gradient is stopped"),
         (lambda: Net(stateful), "buffer 'state'"),
         (lambda: Net(through, nn.RReLU()), "random"),
         (lambda: Net(through, nn.utils.weight_norm(nn.Linear(4, 4))), "weight_norm"),
@@ -133,8 +132,17 @@ def test_what_would_train_differently_is_refused(make, cause):
 
 
 def test_freezing_is_a_way_out():
-    assert set(trainer(Net(detached), frozen="a.*").weights) == {"b.weight", "b.bias"}
     assert set(trainer(with_attributes(learning_rate=2), frozen="0.weight").weights) == {"0.bias"}
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_norm_with_frozen_statistics_keeps_its_mode(trains):
+    layer = Net(through, nn.BatchNorm1D(4))
+    (layer.train if trains else layer.eval)()
+    learner = trainer(layer, frozen="part.*")
+    assert learner.weights.keys() == {"a.weight", "a.bias"}
+    expected = F.mse_loss(layer(tensor(X)), tensor(X))
+    assert learner.step(X, X) == pytest.approx(float(expected), rel=1e-5)
 
 
 def test_gradients_being_off_around_the_export_freezes_nothing(tmp_path):

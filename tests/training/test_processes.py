@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ipu_bridge.training import checkpoint
+
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 pytestmark = pytest.mark.skipif(not MPIEXEC.exists(), reason="needs the mpich package")
 
@@ -32,10 +34,14 @@ def test_two_ranks_equal_one_process_on_the_doubled_batch(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("ranks", "fate"), [(1, "kill"), (2, "kill"), (2, "raise"), (2, "exit")])
+@pytest.mark.parametrize(
+    ("ranks", "fate"), [(1, "kill"), (2, "kill"), (2, "raise"), (2, "exit"), (2, "interrupt")]
+)
 def test_a_dead_rank_ends_the_job_and_resuming_equals_an_unbroken_run(ranks, fate, tmp_path):
     assert job(tmp_path / "broken", ranks, fate, RATIO="0.3") != 0
     assert [path.name for path in (tmp_path / "broken").iterdir()] == ["state.npz"]
+    steps = checkpoint.load(tmp_path / "broken" / "state.npz").steps
+    assert steps == (7 if fate == "interrupt" else 5)
     assert (
         job(tmp_path / "broken", ranks, RATIO="0.3")
         == job(tmp_path / "whole", ranks, RATIO="0.3")

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Hashable
 
 import onnx_ir as ir
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 
+from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.names import UniqueNames
+from ipu_bridge.dialect.values import new_constant
+
+_STATISTICS = {3: "running_mean", 4: "running_var"}  # by their place among the operands
 _log = logging.getLogger("ipu_bridge")
 
 
@@ -18,7 +24,11 @@ def prepare_for_training(model: ir.Model) -> list[str]:
         LiftConstantsToInitializersPass(size_limit=1)(model)
     if model.producer_name == "pytorch":
         _separate_equal_weights(graph)
-    return _to_inference_mode(graph)
+    _to_inference_mode(graph)
+    norms = [node for node in graph.all_nodes() if node.op_type == "BatchNormalization"]
+    _separate_statistics(graph, norms)
+    resting = [node for node in norms if marks.BATCH_STATISTICS.get(node) is False]
+    return [v.name or "" for node in resting for v in node.inputs[3:] if v and v.is_initializer()]
 
 
 def _is_float(value: ir.Value | None) -> bool:
@@ -49,19 +59,53 @@ def _separate_equal_weights(graph: ir.Graph) -> None:
         )
 
 
-def _to_inference_mode(graph: ir.Graph) -> list[str]:
-    """The trainer chooses the mode, and the trained model is for inference."""
-    held_still, any_trains = [], False
+def _to_inference_mode(graph: ir.Graph) -> None:
+    """The trained model is for inference, so a BatchNorm's mode in training becomes a mark.
+
+    If none trains, the file was exported for inference and does not say which should.
+    """
+    modes = {}
     for node in list(graph.all_nodes()):
         if node.op_type == "Dropout" and len(node.inputs) > 2:
             node.resize_inputs(2)
         elif node.op_type == "BatchNormalization":
             extra = node.outputs[1:]
-            if not (node.attributes.get_int("training_mode") or any(v.name for v in extra)):
-                held_still += [v.name or "" for v in node.inputs[3:] if v and v.is_initializer()]
-                continue
-            any_trains = True
-            if not any(value.uses() or value.is_graph_output() for value in extra):
+            modes[node] = any([node.attributes.get_int("training_mode"), *(v.name for v in extra)])
+            if modes[node] and not any(v.uses() or v.is_graph_output() for v in extra):
                 node.attributes.pop("training_mode", None)
                 node.resize_outputs(1)
-    return held_still if any_trains else []
+    if any(modes.values()):
+        for node, trains in modes.items():
+            marks.BATCH_STATISTICS.set(node, trains)
+
+
+def _separate_statistics(graph: ir.Graph, norms: list[ir.Node]) -> None:
+    """Give each layer initializers of its own for its running statistics.
+
+    Exporters store equal tensors once, such as a new layer's mean and bias. Nodes with all the
+    same parameters are one layer that is called several times, so they go on sharing.
+    """
+    layers: dict[Hashable, list[ir.Node]] = {}
+    for node in norms:
+        if len(node.inputs) == 5:  # the lowering reports any other as malformed
+            layers.setdefault((marks.BATCH_STATISTICS.get(node), *node.inputs[1:]), []).append(node)
+    fresh_name = UniqueNames()
+    results = (value for node in graph.all_nodes() for value in node.outputs)
+    for name in {value.name for value in (*graph.inputs, *graph.initializers.values(), *results)}:
+        fresh_name(name or "")
+    for nodes in reversed(layers.values()):  # so that the first reader keeps the original
+        for index, role in _STATISTICS.items():
+            value = nodes[0].inputs[index]
+            if value is None or (tensor := ir.convenience.get_const_tensor(value)) is None:
+                continue
+            if value.is_initializer():
+                if all(use.node in nodes and use.idx == index for use in value.uses()):
+                    continue
+            elif not marks.BATCH_STATISTICS.get(nodes[0]):
+                continue
+            name = fresh_name(f"{nodes[0].name or nodes[0].outputs[0].name}.{role}")
+            own = new_constant(tensor.numpy(), name)
+            marks.COPY_OF.set(own, value.name or "")
+            graph.register_initializer(own)
+            for node in nodes:
+                node.replace_input_with(index, own)

@@ -18,7 +18,7 @@ from ipu_bridge.base.dtypes import Array
 from ipu_bridge.frontends.binding import Binding
 from ipu_bridge.frontends.comparison import difference
 from ipu_bridge.frontends.eager import Slot, as_array
-from ipu_bridge.frontends.paddle import dropout, reader
+from ipu_bridge.frontends.paddle import dropout, reader, stop_gradient
 from ipu_bridge.frontends.paddle.eager_layer import EagerLayer, blamed, borrowed, static_methods
 from ipu_bridge.frontends.paddle.location import ModelFiles
 from ipu_bridge.frontends.paddle.traced_state import held_in, overwritten_tensors
@@ -48,6 +48,7 @@ def capture(
         tempfile.TemporaryDirectory() as folder,
         borrowed(layer, training, eager.in_eval_mode),
         dropout.made_explicit(layer) if training else contextlib.nullcontext(),
+        stop_gradient.made_explicit(layer) if training else contextlib.nullcontext(),
         paddle.set_grad_enabled(True) if training else contextlib.nullcontext(),
         warnings.catch_warnings(),
     ):

@@ -21,9 +21,11 @@ from ipu_bridge.frontends.paddle import rules  # noqa: F401 (it fills RULES)
 from ipu_bridge.frontends.paddle.cut import cut_before
 from ipu_bridge.frontends.paddle.emitter import OPSET, Emitter
 from ipu_bridge.frontends.paddle.execution_order import ExecutionOrder, names
+from ipu_bridge.frontends.paddle.gradient_stops import stopped, untracked, with_stops
 from ipu_bridge.frontends.paddle.malformed import operation_fault
 from ipu_bridge.frontends.paddle.program import (
     Block,
+    GradientNote,
     Literal,
     MalformedProgram,
     Operand,
@@ -188,13 +190,12 @@ class _Converter(Emitter):
         if function is None:
             raise Refusal("this Paddle operator is not supported")
         attributes = _attributes(operation, function)
-        known = len(self.nodes)
-        found = function(self, *map(self._operand, operation.inputs), **attributes)
-        if operation.stops_gradient:
-            if len(self.nodes) == known and isinstance(found, ir.Value):
-                found = self.op("Identity", found)  # to carry the mark
-            for node in self.nodes[known:]:
-                marks.STOPS_GRADIENT.set(node, not any(value.uses() for value in node.outputs))
+        operands = with_stops(self, operation.type, list(map(self._operand, operation.inputs)))
+        if operation.gradient:  # the copy stays without a name, since it is no layer of the model
+            copy = stopped if operation.gradient is GradientNote.STOPPED else untracked
+            self._values[next(names(operation.outputs))] = copy(self, *operands)
+            return
+        found = function(self, *operands, **attributes)
         results = found if isinstance(found, tuple) else (found,)
         for index, output in enumerate(operation.outputs):
             result = results[index] if index < len(results) else None

@@ -18,6 +18,7 @@ from ipu_bridge.frontends.comparison import distance, varied
 from ipu_bridge.frontends.eager import Run
 from ipu_bridge.frontends.live import LiveSource, is_paddle_layer
 from ipu_bridge.frontends.paddle.assignment import assign
+from ipu_bridge.frontends.paddle.batch_norms import mark_modes
 from ipu_bridge.frontends.paddle.capture import capture
 from ipu_bridge.frontends.paddle.eager_layer import EagerLayer, held_in_eval_mode, plain_method
 from ipu_bridge.frontends.parameters import Parameter, parameters_of
@@ -36,6 +37,7 @@ class LayerSource(LiveSource):
     ) -> None:
         self.model, self._ends, self._is_trained = layer, ends, training
         self._in_eval_mode = held_in_eval_mode(layer)  # as now, whenever it is captured again
+        self._was_in_train_mode = layer.training
         tensors = layer.state_dict().items() if training else ()
         self._keys = {tensor.name: key for key, tensor in reversed(list(tensors))}
         signature = inspect.signature(plain_method(layer, "forward"))
@@ -68,6 +70,8 @@ class LayerSource(LiveSource):
             model = capture(eager, self._binding, probes, expected, self._ends, self._touched)
         for value in list(model.graph.initializers.values()):
             value.name = self._keys.get(value.name, value.name)
+        if training:
+            mark_modes(model.graph, self._resting_statistics(), self._was_in_train_mode)
         return model
 
     def _refuse_written_buffers(self) -> None:
@@ -83,13 +87,15 @@ class LayerSource(LiveSource):
                     "only weights and BatchNorm's statistics. Pass that state as an input."
                 )
 
+    def _resting_statistics(self) -> set[str]:
+        norms = [part for part in self._in_eval_mode if hasattr(part, "_variance")]
+        return {self._keys.get(x.name, x.name) for n in norms for x in (n._mean, n._variance)}
+
     @functools.cached_property
     def parameters(self) -> Mapping[str, Parameter]:
         graph, tensors = self.graph({}, training=True).graph, self.model.state_dict()
         held_still = _statistics(filter(marks.GLOBAL_STATISTICS.get, _batch_norms(graph)))
-        for part in self._in_eval_mode:
-            if hasattr(part, "_variance"):
-                held_still |= {self._keys.get(x.name, "") for x in (part._mean, part._variance)}
+        held_still |= self._resting_statistics()
         found = {
             name: _with_own_settings(parameter, tensors.get(name))
             for name, parameter in parameters_of(graph, held_still).items()

@@ -11,6 +11,7 @@ from ipu_bridge.frontends.paddle.execution_order import names
 from ipu_bridge.frontends.paddle.program import (
     MAX_NESTING,
     Block,
+    GradientNote,
     MalformedProgram,
     Operation,
     Program,
@@ -62,6 +63,12 @@ class _Reader:
         self._taken: Counter[str] = Counter()
         self._fetched: list[tuple[int, str, str]] = []
         self._with_gradient: set[str] = set()
+        self._computes_gradients = False  # a file that was saved under no_grad never does
+        self._notes: list[Operation] = []  # those that say what becomes of a gradient
+        # Value ids that share a variable's memory: from `detach`, and those whose memory was
+        # overwritten without a gradient while they had one.
+        self._detached: set[int] = set()
+        self._untracked: set[int] = set()
         self._depths: dict[str, int] = {}  # of the block that defines each variable
         self._retyped: dict[
             str, str
@@ -75,6 +82,9 @@ class _Reader:
             if op["#"] in ("p", "1.data", "1.feed", "1.fetch")
         )
         program.main.operations = self._block(block, 0).operations
+        if not self._computes_gradients:  # then its flags say nothing about the model
+            for operation in self._notes:
+                operation.gradient = None
         for _, name, variable in sorted(self._fetched):
             program.output_names.append(name)
             program.main.results.append(variable)
@@ -99,9 +109,11 @@ class _Reader:
             self._parameter(op)
             return
         attributes = _attributes(op)
-        inputs: list[Any] = [
-            self._current(self._names[i["%"]]) if i["%"] else None for i in op["I"]
-        ]
+        if kind == "1.share_data_":  # `detach`: one more name for the same memory
+            self._names[op["O"][0]["%"]] = self._names[op["I"][0]["%"]]
+            self._detached.add(op["O"][0]["%"])
+            return
+        inputs: list[Any] = [self._read(i["%"], block, depth) if i["%"] else None for i in op["I"]]
         if kind in ("1.data", "1.feed"):
             (result,) = op["O"]
             program.main.arguments.append(
@@ -115,6 +127,8 @@ class _Reader:
             self._names[op["O"][0]["%"]] = list(map(_text, inputs))
         elif kind == "0.split":
             self._names.update(zip((result["%"] for result in op["O"]), inputs[0], strict=True))
+            if "OA" in op:
+                self._follow_gradient(inputs[0], inputs[0], op, block)
         elif kind == "0.slice":
             self._names[op["O"][0]["%"]] = inputs[0][attributes["index"]]
         elif kind != "0.shadow_output":
@@ -126,24 +140,63 @@ class _Reader:
             outputs = [self._result(result, name, i) for i, result in enumerate(op["O"])]
             self._depths.update(dict.fromkeys(names(outputs), depth))
             operation = Operation(op_type, inputs, outputs, attributes, name, blocks)
-            if kind.endswith("_") and not kind[2:].startswith(_KEEP_OPERANDS):
-                self._overwrite(
-                    operation, op["O"][0]["%"], inputs[_OVERWRITTEN.get(kind[2:], 0)], depth
-                )
-            self._return_writes(operation, depth)
-            self._follow_gradient(operation, op)
             block.operations.append(operation)
+            if kind.endswith("_") and not kind[2:].startswith(_KEEP_OPERANDS):
+                target = op["I"][_OVERWRITTEN.get(kind[2:], 0)]["%"]
+                self._follow_write(target, op)
+                variable = self._current(self._names[target]) if target else None
+                self._overwrite(operation, op["O"][0]["%"], variable, depth)
+            self._return_writes(operation, depth)
+            self._follow_gradient(inputs, operation.outputs, op, block)
 
-    def _follow_gradient(self, operation: Operation, op: Any) -> None:
-        marks = _attributes({"A": op.get("OA", ())}).get("stop_gradient", [False])
-        if all(marks):
-            types = filter(None, map(self._program.types.get, names(operation.outputs)))
-            operation.stops_gradient = any(kind.dtype.kind not in "biu" for kind in types) and any(
-                name in self._with_gradient for name in names(operation.inputs)
-            )
-            self._with_gradient.difference_update(names(operation.outputs))
+    def _read(self, value_id: int, block: Block, depth: int) -> Any:
+        """The variable that holds a value, or a copy that says what becomes of its gradient."""
+        variable = self._current(self._names[value_id])
+        is_detached = value_id in self._detached
+        if not (is_detached or value_id in self._untracked) or not isinstance(variable, str):
+            return variable
+        copy = self._fresh(f"{variable}:read")
+        self._depths[copy] = depth
+        if kind := self._program.types.get(variable):
+            self._program.types[copy] = kind
+        if is_detached:
+            block.operations.append(Operation("share_data", [variable], [copy], {}, copy))
         else:
-            self._with_gradient.update(names(operation.outputs))
+            self._note(GradientNote.UNTRACKED, variable, copy, block)
+            self._with_gradient.add(copy)
+        return copy
+
+    def _note(self, gradient: GradientNote, source: str, result: str, block: Block) -> None:
+        self._notes.append(Operation("assign", [source], [result], {}, result, gradient=gradient))
+        block.operations.append(self._notes[-1])
+
+    def _follow_write(self, target: int, op: Any) -> None:
+        """After a write through `detach` or under no_grad, a tensor keeps its old gradient."""
+        variable, is_detached = self._names.get(target), target in self._detached
+        has_gradient = isinstance(variable, str) and self._current(variable) in self._with_gradient
+        if has_gradient and (is_detached or all(_stop_flags(op))):
+            sharing = {value_id for value_id, name in self._names.items() if name == variable}
+            self._untracked |= sharing - self._detached
+            if not is_detached:
+                self._untracked.add(op["O"][0]["%"])
+        self._detached.discard(target)
+
+    def _follow_gradient(self, inputs: Any, outputs: Any, op: Any, block: Block) -> None:
+        """Stop the gradient at each float result that takes none, although an operand does."""
+        flags = _stop_flags(op)
+        if len(flags) != len(outputs):
+            flags = [all(flags)] * len(outputs)
+        self._computes_gradients |= not all(flags)
+        has_gradient = not self._with_gradient.isdisjoint(names(inputs))
+        for output, is_stopped in zip(outputs, flags, strict=True):
+            for name in names([output]):
+                if not is_stopped:
+                    self._with_gradient.add(name)
+                    continue
+                self._with_gradient.discard(name)
+                kind = self._program.types.get(name)
+                if has_gradient and kind and kind.dtype.kind not in "biu":
+                    self._note(GradientNote.STOPPED, name, name, block)
 
     def _current(self, variable: Any) -> Any:
         if isinstance(variable, list):
@@ -216,6 +269,11 @@ class _Reader:
             self._taken[wish] += 1
         self._taken[name] += 1
         return name
+
+
+def _stop_flags(op: Any) -> list[bool]:
+    """Each result's `stop_gradient`."""
+    return list(_attributes({"A": op.get("OA", ())}).get("stop_gradient", [False]))
 
 
 def _dtype(element: Any) -> str:

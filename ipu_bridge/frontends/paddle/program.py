@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -27,6 +28,11 @@ class Literal(NamedTuple):
 Operand = str | list[str] | Literal | None
 
 
+class GradientNote(enum.Enum):
+    STOPPED = enum.auto()
+    UNTRACKED = enum.auto()
+
+
 @dataclass
 class Operation:
     type: str  # without PIR's dialect prefix or in-place suffix
@@ -35,7 +41,8 @@ class Operation:
     attributes: dict[str, Any]
     name: str  # the path of the layer that made it, where the file has one
     blocks: list[Block] = field(default_factory=list)
-    stops_gradient: bool = False  # an operand takes a gradient, but no result does
+    # Only on an `assign` that a reader adds: the gradient stops here, or cannot be followed.
+    gradient: GradientNote | None = None
 
 
 @dataclass

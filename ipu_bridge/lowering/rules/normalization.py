@@ -75,8 +75,18 @@ def batch_normalization(
         raise Refusal(f"its parameters have the shapes {found}, but {dims(x)} needs {expected}")
     # Before opset 14, asking for the statistics is what selects training.
     asks = training_mode or (g.opset < 14 and any(value.name for value in g.node.outputs[1:]))
-    if g.training and not g.training.evaluating and constant(mean) is None:
-        return _training_batch_norm(g, x, parameters, epsilon, momentum)
+    mode = marks.BATCH_STATISTICS.get(g.node)
+    if g.training and not g.training.evaluating and mode is not False:
+        asks = asks or bool(mode)
+        variables = _own_statistics(parameters)
+        if variables and not any(map(g.wants, range(1, len(g.node.outputs)))):
+            return _training_batch_norm(g, x, parameters[:2], variables, epsilon, momentum)
+        if not asks and constant(mean) is None:
+            raise Refusal(
+                "to be trained it needs a running mean and a variance of its own, one for each "
+                "channel",
+                "Freeze its statistics with frozen=.",
+            )
     if asks:
         return _batch_statistics(g, x, parameters, epsilon, momentum, spatial)
     with g.full_precision():
@@ -89,20 +99,25 @@ def batch_normalization(
     return g.add(g.mul(x, g.cast(factor, dtype(x))), g.cast(shift, dtype(x)))
 
 
+def _own_statistics(parameters: Results) -> list[ir.Value]:
+    """The running mean and variance, if both are variables that can be updated in place."""
+    scale, bias, mean, variance = map(_behind_cast, parameters)
+    are_apart = mean is not variance and {mean, variance}.isdisjoint((scale, bias))
+    are_variables = is_trainable(mean) and is_trainable(variance)
+    return [mean, variance] if are_apart and are_variables and rank(mean) == 1 else []
+
+
 def _training_batch_norm(
-    g: Context, x: ir.Value, parameters: Results, epsilon: float, momentum: float
+    g: Context,
+    x: ir.Value,
+    scale_and_bias: Results,
+    variables: Sequence[ir.Value],
+    epsilon: float,
+    momentum: float,
 ) -> ir.Value:
     """Batch normalisation in training, by PopART's operator, which updates the statistics."""
-    variables = [
-        leaf for value in parameters[2:] for leaf in _behind_cast(value) if is_trainable(leaf)
-    ]
-    if len(set(variables)) != 2 or rank(parameters[0]) != 1:
-        raise Refusal(
-            "to be trained it needs a running mean and a variance of its own, one for each channel",
-            "Freeze its statistics with frozen=.",
-        )
     planes = x if rank(x) > 2 else g.reshape(x, [dims(x)[0], -1, 1])
-    affine = (g.cast(value, dtype(x)) for value in parameters[:2])
+    affine = (g.cast(value, dtype(x)) for value in scale_and_bias)
     for variable in variables:
         marks.STATISTIC.set(variable, True)
     statistics = (g.cast(variable, F32) for variable in variables)
@@ -110,9 +125,9 @@ def _training_batch_norm(
     return g.reshape(y, dims(x))
 
 
-def _behind_cast(value: ir.Value) -> list[ir.Value]:
+def _behind_cast(value: ir.Value) -> ir.Value:
     node = value.producer()
-    return operands(node) if node and node.op_type == "Cast" else [value]
+    return operands(node)[0] if node and node.op_type == "Cast" else value
 
 
 def _batch_statistics(
