@@ -81,6 +81,12 @@ def origins(node: ir.Node) -> tuple[Origin, ...]:
     return marks.ORIGINS.get(node) or (Origin(node.name or "", node.op_type),)
 
 
+def source_origins(node: ir.Node, prefix: str = "") -> tuple[Origin, ...]:
+    """The names to report a source node by. The operator that a frontend translated comes first."""
+    name = node.name or next((value.name for value in node.outputs if value.name), "")
+    return (*(marks.ORIGINS.get(node) or ()), Origin(prefix + name, node.op_type))
+
+
 def add_origins(node: ir.Node, more: Sequence[Origin]) -> None:
     marks.ORIGINS.set(node, tuple(dict.fromkeys([*(marks.ORIGINS.get(node) or ()), *more])))
 

@@ -18,7 +18,7 @@ from ipu_bridge.base.rule_arguments import argument_fault
 from ipu_bridge.dialect import marks, traversal
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.marks import Origin
-from ipu_bridge.dialect.values import constant, dtype, new_value, source_names
+from ipu_bridge.dialect.values import constant, dtype, new_value, source_names, source_origins
 from ipu_bridge.errors import CompileError, InternalError, Problem, Refusal, Unsupported
 from ipu_bridge.lowering import rules, schemas
 from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, Rule, find_rule
@@ -111,9 +111,7 @@ class Sweep(Context):
         return [self._lookup(value) for value in body.outputs]
 
     def _origins(self, node: ir.Node) -> tuple[Origin, ...]:
-        """The names to report a node by. The operator that a frontend translated comes first."""
-        name = node.name or next((value.name for value in node.outputs if value.name), "")
-        return (*(marks.ORIGINS.get(node) or ()), Origin(self._scope.prefix + name, node.op_type))
+        return source_origins(node, self._scope.prefix)
 
     def _visit(self, node: ir.Node) -> None:
         scope = self._scope

@@ -1,5 +1,6 @@
 """What the device cannot run goes to the host, and the results are ONNX Runtime's."""
 
+import html
 import logging
 
 import numpy as np
@@ -83,7 +84,7 @@ def test_an_empty_sequence_can_be_filled_on_the_host():
     assert places(assert_matches(source(body), X)) == ["device", "host"]
 
 
-def test_one_warning_and_the_report_say_what_and_why(caplog):
+def test_one_warning_and_the_report_say_what_and_why(caplog, tmp_path):
     model = ipu_bridge.compile(
         source("h = MatMul(x, w) [find] y = NonZero(h)", inputs="float[N, 6] x")
     )
@@ -92,6 +93,8 @@ def test_one_warning_and_the_report_say_what_and_why(caplog):
     said = "NonZero 'find': the shape of its result depends on the data"
     assert caplog.text.count(said) == 1
     assert said in str(model.report())
+    model.report().to_html(tmp_path / "report.html")
+    assert said in html.unescape((tmp_path / "report.html").read_text())
 
 
 def test_without_fallback_it_is_refused_and_it_is_not_one_graph(tmp_path):

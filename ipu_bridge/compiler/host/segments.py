@@ -14,7 +14,7 @@ from ipu_bridge.compiler.host.graphs import for_onnx_runtime, opened, part_of
 from ipu_bridge.compiler.host.row_regions import RowRegion, row_regions
 from ipu_bridge.compiler.host.stages import Division, Stage
 from ipu_bridge.compiler.request import Request, make_request
-from ipu_bridge.dialect.values import origins
+from ipu_bridge.dialect.values import source_origins
 from ipu_bridge.errors import CompileError, Refusal
 from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import AnySegment, HostSegment, RowSegment, Variant
@@ -65,7 +65,7 @@ class Segmenter:
             )
         reports = [*(variant.report for variant in self._on_device), *self._row_reports]
         on_host = {
-            HostLayer(*origins(node)[0], division.on_host[node]): None
+            HostLayer(*source_origins(node)[0], division.on_host[node]): None
             for node in analysis.nodes
             if node in division.on_host and node in self._on_host
         }
