@@ -72,6 +72,10 @@ class NotCopyable(Error, TypeError):
     """An object that holds a device or a connection cannot be pickled or copied."""
 
 
+class NotProvided(Error, AttributeError):
+    """An adapter in `ipu_bridge.compat` lacks a name that its original has."""
+
+
 class InternalError(Error):
     """A bug in ipu_bridge, and not a fault of the model. Its traceback belongs in a bug report."""
 
