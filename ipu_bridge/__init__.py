@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ipu_bridge.api.model import Model
     from ipu_bridge.autodiff.optimizers import SGD, Adam, AdamW
     from ipu_bridge.frontends.preprocess import Preprocess
+    from ipu_bridge.lowering.user_operators import operator
     from ipu_bridge.serving.client import connect
     from ipu_bridge.training.trainer import Trainer
 
@@ -47,6 +48,7 @@ __all__ = [
     "compile",
     "connect",
     "load",
+    "operator",
 ]
 
 # Loaded on first use: onnx and its companions take a second, which `--help` should not pay.
@@ -57,6 +59,7 @@ _HOMES = {
     "Preprocess": "frontends.preprocess",
     "Trainer": "training.trainer",
     "connect": "serving.client",
+    "operator": "lowering.user_operators",
 }
 
 _forks.let_children_exit()

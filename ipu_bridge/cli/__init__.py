@@ -13,7 +13,17 @@ import traceback
 from collections.abc import Sequence
 
 from ipu_bridge.base.overwriting import inputs_protected
-from ipu_bridge.cli import check, compile, convert, devices, report, run, selftest, serve
+from ipu_bridge.cli import (
+    check,
+    compile,
+    convert,
+    devices,
+    report,
+    run,
+    selftest,
+    serve,
+    user_operators,
+)
 from ipu_bridge.cli.terminal import escaped_stdout
 from ipu_bridge.errors import Error, InternalError, printable, reporting_host_faults
 
@@ -54,4 +64,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 @reporting_host_faults
 def _run(arguments: argparse.Namespace) -> int:
     with escaped_stdout(), inputs_protected():
+        for given in getattr(arguments, "operators", ()):
+            user_operators.load(given)
         return arguments.command(arguments) or 0

@@ -42,6 +42,7 @@ def add_compile_flags(parser: argparse.ArgumentParser) -> None:
     repeatable("--shape", "NAME=1,3,640,640", "fix an input's free dimensions", type=_shape)
     repeatable("--constant-input", "NAME=FILE", "build an input's value into the graph")
     repeatable("--initial-state", "NAME=FILE", "the state's first value, in place of zeros")
+    repeatable("--operators", "FILE.py|MODULE", "Python code that declares operators of your own")
     for name in DECLARATIONS:
         add_option(group, name)
     text = "write the graph after each pass there, and verify it"

@@ -81,6 +81,12 @@ class Context(Builder, abc.ABC):
     def call(self, body: ir.Graph, inputs: Sequence[Item]) -> list[Item]:
         """Lower a subgraph of the node in place, and return its results."""
 
+    @abc.abstractmethod
+    def standard(
+        self, op_type: str, opset: int, inputs: Sequence[Item], attrs: Sequence[ir.Attr], count: int
+    ) -> list[Item]:
+        """Check and lower one operator of standard ONNX in place, and return `count` results."""
+
 
 def need_rank(x: ir.Value, least: int, what: str = "input") -> None:
     """Refuse an operand with too few axes, where ONNX's own inference lets it pass."""

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import BF16, F32, HOST_DTYPES, Array, Dims, DType
+from ipu_bridge.base.user_rules import find_user_rule
 from ipu_bridge.dialect import traversal
 from ipu_bridge.dialect.marks import Origin
 from ipu_bridge.dialect.operators import OPERATORS, KernelKind
@@ -86,6 +87,8 @@ class Survey(Sweep):
     def _visit(self, node: ir.Node) -> None:
         for origin in self._origins(node):
             self.by_origin.setdefault(origin, set()).add(self._current)
+        if find_user_rule(node.domain, node.op_type, self._scope.opsets.get(node.domain, 1)):
+            self.multiplying.add(self._current)  # which keeps it on the device
         super()._visit(node)
 
     def _record(self, refusal: Refusal) -> None:

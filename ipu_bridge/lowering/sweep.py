@@ -15,6 +15,7 @@ from onnx import defs
 
 from ipu_bridge.base.dtypes import BF16, F16, F32, Array
 from ipu_bridge.base.rule_arguments import argument_fault
+from ipu_bridge.base.user_rules import find_user_rule
 from ipu_bridge.dialect import marks, traversal
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.marks import Origin
@@ -22,6 +23,7 @@ from ipu_bridge.dialect.values import constant, dtype, new_value, source_names, 
 from ipu_bridge.errors import CompileError, InternalError, Problem, Refusal, Unsupported
 from ipu_bridge.lowering import rules, schemas
 from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, Rule, find_rule
+from ipu_bridge.lowering.user_operators import apply_user_rule
 
 PRODUCER = "ipu_bridge"  # the producer_name of a lowered model
 # ONNX Runtime's optimiser writes these in opsets from before ONNX defined them.
@@ -42,6 +44,7 @@ class _Scope:
     callers: tuple[Origin, ...] = ()
     prefix: str = ""  # of the names of nodes inside a function
     builtin: bool = False  # inside ONNX's definition of an operator, whose nodes the user never saw
+    unchecked: bool = False  # made by a user's rule, so it may well be malformed
     depth: int = 0
 
 
@@ -90,6 +93,25 @@ class Sweep(Context):
 
     def call(self, body: ir.Graph, inputs: Sequence[Item]) -> list[Item]:
         return self._inline(body, inputs, replace(self._scope, callers=self.origins))
+
+    def standard(
+        self, op_type: str, opset: int, inputs: Sequence[Item], attrs: Sequence[ir.Attr], count: int
+    ) -> list[Item]:
+        given = {ir.Value(name=f"input{i}"): item for i, item in enumerate(inputs)}
+        operands = [None if item is None else value for value, item in given.items()]
+        results = [ir.Value(name=f"output{i}") for i in range(count)]
+        node = ir.Node("", op_type, operands, attrs, outputs=results)
+        scope = _Scope(
+            {"": opset}, {}, self.origins, builtin=True, unchecked=True, depth=self._scope.depth
+        )
+        known = len(self._problems)
+        try:
+            return self._inline(ir.Graph(list(given), results, nodes=[node]), inputs, scope)
+        except _Abandoned:
+            problems, self._problems[known:] = self._problems[known:], []
+            if not problems:
+                raise Refusal("it needs the result of a node that cannot be compiled") from None
+            raise Refusal(problems[0].cause, problems[0].way_out) from None
 
     def _inline(self, body: ir.Graph, inputs: Sequence[Item], scope: _Scope) -> list[Item]:
         if scope.depth >= _MAX_DEPTH:
@@ -176,6 +198,12 @@ class Sweep(Context):
         return [v for v in outer if v in self._items or v.const_value is not None]
 
     def _lower(self, node: ir.Node) -> Sequence[Item]:
+        own = find_user_rule(node.domain, node.op_type, self.opset)
+        if own and not self._scope.builtin:
+            if self._unknown.intersection(node.inputs):
+                raise _Abandoned
+            decoded = {name: self._decoded(a) for name, a in self._attributes(node).items()}
+            return apply_user_rule(own, self, self._inputs(node), decoded)
         function = self._source.functions.get(node.op_identifier())
         rule = find_rule(node.domain, node.op_type, self.opset)
         definition = schemas.schema(node.domain, node.op_type, self.opset)
@@ -195,7 +223,8 @@ class Sweep(Context):
         if function is not None:
             prefix = f"{self.origins[0].name}/"
             return self._call_function(function, inputs, attrs, prefix=prefix)
-        if self._strict and not self._scope.builtin and (fault := self._fault(node, rule)):
+        checks = self._scope.unchecked or (self._strict and not self._scope.builtin)
+        if checks and (fault := self._fault(node, rule)):
             raise Refusal(f"it is malformed: {fault}")
         if marks.STOPS_GRADIENT.get(node) and self.training and not self.training.evaluating:
             (x,) = inputs  # such a node is an Identity

@@ -12,6 +12,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from ipu_bridge.base.dtypes import DType
+from ipu_bridge.base.user_rules import find_user_rule
 from ipu_bridge.dialect import traversal
 from ipu_bridge.dialect.standard import host_session
 from ipu_bridge.dialect.values import dims, dtype
@@ -61,6 +62,7 @@ def part_of(model: ir.Model, nodes: Collection[ir.Node], outputs: Sequence[ir.Va
 
 def for_onnx_runtime(part: ir.Model) -> onnx.ModelProto:
     """The part in the oldest opset that has its operators, since ONNX Runtime lags behind ONNX."""
+    _refuse_user_rules(part, part.graph)
     proto = ir.serde.serialize_model(part)
     proto.ir_version = _IR_VERSION
     del proto.graph.value_info[:]
@@ -71,6 +73,15 @@ def for_onnx_runtime(part: ir.Model) -> onnx.ModelProto:
         entry = next(entry for entry in proto.opset_import if not entry.domain)
         entry.version = max([min(declared, 21), *versions])
     return proto
+
+
+def _refuse_user_rules(part: ir.Model, graph: ir.Graph) -> None:
+    """ONNX Runtime would not know such an operator, or would give it another meaning."""
+    for node in ir.traversal.RecursiveGraphIterator(graph):
+        if find_user_rule(node.domain, node.op_type, part.opset_imports.get(node.domain, 1)):
+            raise Refusal(f"your rule for {node.op_type} runs only on the device")
+        if (function := part.functions.get(node.op_identifier())) is not None:
+            _refuse_user_rules(part, function.graph)
 
 
 def opened(proto: onnx.ModelProto) -> ort.InferenceSession:

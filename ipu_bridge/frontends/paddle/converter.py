@@ -13,6 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.user_rules import PADDLE, find_user_rule
 from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.names import UniqueNames
 from ipu_bridge.dialect.values import new_constant
@@ -34,6 +35,7 @@ from ipu_bridge.frontends.paddle.program import (
     TensorType,
 )
 from ipu_bridge.frontends.paddle.registry import RULES
+from ipu_bridge.frontends.paddle.user_operators import left_to_user_rule
 
 _IR_VERSION = 9
 
@@ -187,9 +189,13 @@ class _Converter(Emitter):
 
     def _apply(self, operation: Operation) -> None:
         function = RULES.get(operation.type)
-        if function is None:
+        if find_user_rule(PADDLE, operation.type.removeprefix("legacy ")):
+            function = left_to_user_rule
+            attributes = {k: v for k, v in operation.attributes.items() if k not in _BOOKKEEPING}
+        elif function is None:
             raise Refusal("this Paddle operator is not supported")
-        attributes = _attributes(operation, function)
+        else:
+            attributes = _attributes(operation, function)
         operands = with_stops(self, operation.type, list(map(self._operand, operation.inputs)))
         if operation.gradient:  # the copy stays without a name, since it is no layer of the model
             copy = stopped if operation.gradient is GradientNote.STOPPED else untracked
@@ -259,6 +265,8 @@ def _assembled(
         outputs.append(result)
     nodes = _live(nodes, outputs)
     graph = ir.Graph(inputs, outputs, nodes=nodes, name="paddle", opset_imports={"": OPSET})
+    if any(node.domain == PADDLE for node in graph.all_nodes()):
+        graph.opset_imports[PADDLE] = 1
 
     constants = (
         v for node in graph.all_nodes() for v in node.inputs if v and v.const_value is not None

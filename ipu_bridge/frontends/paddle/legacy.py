@@ -193,7 +193,7 @@ def _operation(op: _Slots) -> Operation:
     name = f"{scope}/{first[0]}".lstrip("/") if first else op.type
     if form is None:
         read: list[Operand] = [name for names in op.inputs.values() for name in names]
-        return Operation(f"legacy {op.type}", read, list(written), {}, name)
+        return Operation(f"legacy {op.type}", read, list(written), dict(op.attributes), name)
     inputs = [_operand(op, word) for word in form.operands if not word.startswith("-")]
     outputs = [_filled(op.outputs, word) for word in form.results]
     return Operation(form.op_type, inputs, outputs, _keywords(op, form), name)
