@@ -140,6 +140,19 @@ def test_a_model_that_needs_the_host():
     assert_same(lambda ort: ort.InferenceSession(model.SerializeToString()).run(None, {"x": X}))
 
 
+@pytest.mark.uses_host
+def test_strings_and_maps():
+    model = parse(
+        """g (string[n] s, float[n,2] x) => (string[n] t, seq(map(int64, float[])) z) {
+            t = StringConcat(s, s)  z = ai.onnx.ml.ZipMap<classlabels_int64s=[1, 2]>(x) }"""
+    )
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 3))
+    session, reference = (ort.InferenceSession(model.SerializeToString()) for ort in (ours, real))
+    feeds = {"s": ["a", "b"], "x": X[:, :2].tolist()}
+    assert ports(session) == ports(reference)
+    assert list(map(list, session.run(None, feeds))) == list(map(list, reference.run(None, feeds)))
+
+
 @pytest.mark.parametrize(
     ("mistake", "named"),
     [
