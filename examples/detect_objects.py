@@ -59,7 +59,7 @@ def main(options: argparse.Namespace) -> None:
     found = detect(options.model, image, options.size, not options.unit_range)
     for label, score, *box in found.tolist():
         if label >= 0 and score >= options.threshold:  # some models mark "nothing" with class -1
-            caption = f"{names.get(int(label), int(label))} {score:.2f}"
+            caption = f"{names.get(int(label), int(label))}: {score:.2f}"
             draw(image, int(label), caption, box)
             print(caption, [round(edge) for edge in box])
     image.save(options.output)

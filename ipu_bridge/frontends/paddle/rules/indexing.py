@@ -11,6 +11,7 @@ from ipu_bridge.base.dtypes import I64
 from ipu_bridge.dialect import marks, values
 from ipu_bridge.dialect.builder import wrap_axis
 from ipu_bridge.dialect.values import rank
+from ipu_bridge.errors import Refusal
 from ipu_bridge.frontends.paddle.emitter import Emitter, Ints
 from ipu_bridge.frontends.paddle.registry import legacy, rule
 from ipu_bridge.frontends.paddle.rules.layout import broadcast_together
@@ -102,6 +103,10 @@ def slice_(
     decrease_axis: Sequence[int] = (),
     infer_flags: Sequence[int] = (),
 ) -> ir.Value:
+    if isinstance(x.type, ir.SequenceType):  # Paddle 2 indexes a tensor array in this way
+        if g.declared() is None:
+            raise Refusal("a range of a tensor array is not supported", "Index one element.")
+        return g.op("SequenceAt", x, g.scalar(g.vector(starts), I64))
     y = window(g, x, spans(g, x, (starts, ends, steps), axes, decrease_axis))
     return g.with_declared_rank(g.op("Squeeze", y, list(decrease_axis))) if decrease_axis else y
 

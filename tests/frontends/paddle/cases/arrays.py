@@ -25,6 +25,13 @@ def appended(x):
     return paddle.stack(steps)
 
 
+def indexed(x):
+    array = array_write(x, paddle.full([1], 0, "int64"))
+    array_write(x * 2, paddle.full([1], 1, "int64"), array)
+    return array[0], array[1], array[-1]
+
+
+case("indexed", indexed, X, pir=False)
 case("rewritten", rewritten, X)
 case("appended", lambda x: paddle.jit.dy2static.Call(appended)(x), X, free=(0, 1))
 for cell in (nn.SimpleRNNCell, nn.GRUCell, nn.LSTMCell):
