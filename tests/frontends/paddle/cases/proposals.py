@@ -69,3 +69,13 @@ for offset in (False, True):
 for limit in (8, 50):
     tied = floats(12, 1, low=0, high=1).round(1)
     case(f"collected_{limit}", partial(collected, limit=limit), BOXES, tied, free=())
+
+
+def pooled_without_area(x):
+    """Such as the row of zeros that stands for no proposal."""
+    boxes = paddle.assign(np.float32([[0, 0, 0, 0], [4, 2, 4, 9], [1, 2, 9, 9]]))
+    counts = paddle.assign(np.int32([3]))
+    return ops.roi_align(x, boxes, counts, 2, 0.5, sampling_ratio=2, aligned=True)
+
+
+case("without_area", pooled_without_area, floats(1, 2, 8, 8), free=())
