@@ -102,6 +102,11 @@ def test_max_unpool():
     check_op("MaxUnpool", normal(1, 1, 2, 2), indices, kernel_shape=[2, 2], strides=[2, 2])
 
 
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+def test_a_pool_keeps_a_window_that_passes_its_input_by_less_than_a_stride(op_type):
+    check_op(op_type, normal(1, 2, 2, 6), kernel_shape=[3, 2], strides=[3, 2])
+
+
 def test_a_window_larger_than_its_input_is_refused():
     with pytest.raises(ipu_bridge.CompileError, match="larger than the input"):
         ipu_bridge.compile(one_node("MaxPool", normal(1, 1, 2, 2), kernel_shape=[3, 3])[0])

@@ -47,7 +47,9 @@ def max_pool(
     strides: Ints = None,
 ) -> ir.Value | tuple[ir.Value, ir.Value]:
     sizes = dims(x)[2:]
-    windows = sliding_windows(sizes, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    windows = sliding_windows(
+        sizes, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, is_pool=True
+    )
     _need_elements(windows)
     if _is_native(windows):
         y = g.op("MaxPool", x, **window_attributes(windows))
@@ -72,7 +74,9 @@ def average_pool(
     strides: Ints = None,
 ) -> ir.Value:
     sizes = dims(x)[2:]
-    windows = sliding_windows(sizes, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    windows = sliding_windows(
+        sizes, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, is_pool=True
+    )
     if not count_include_pad:
         _need_elements(windows)
     elif any(w.extent > w.kernel > w.coverage(with_padding=True).min() for w in windows):
@@ -99,7 +103,9 @@ def lp_pool(
     strides: Ints = None,
 ) -> ir.Value:
     sizes = dims(x)[2:]
-    windows = sliding_windows(sizes, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    windows = sliding_windows(
+        sizes, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode, is_pool=True
+    )
     return _norm(g, x, p, lambda v: _divided_sums(g, v, windows, [np.ones(1)] * len(windows)))
 
 

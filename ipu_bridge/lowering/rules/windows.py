@@ -94,14 +94,19 @@ def sliding_windows(
     pads: Ints,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
+    is_pool: bool = False,
 ) -> list[Window]:
+    """A pool keeps one window that passes its input by less than a stride.
+
+    ONNX Runtime and Paddle both do, because they round the count of windows toward zero.
+    """
     windows = []
     for w in declared_windows(sizes, kernel, strides, dilations, pads, auto_pad):
         if auto_pad in SAME:
             reach = (w.size - 1) // w.stride * w.stride + w.extent
             windows.append(share_padding(w, reach - w.size, auto_pad))
         else:
-            windows.append(replace(w, ceil_mode=bool(ceil_mode)))
+            windows.append(replace(w, ceil_mode=bool(ceil_mode) or (is_pool and w.count < 1)))
     if any(w.count < 1 for w in windows):
         extents = [w.extent for w in windows]
         raise Refusal(f"its window {extents} is larger than the input {tuple(sizes)} with its pads")

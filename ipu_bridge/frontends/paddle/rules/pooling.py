@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import ml_dtypes
@@ -58,7 +57,9 @@ def pool(
         return _average_pool(g, x, kernel, strides, pads, ceil_mode, exclusive)
     powers = _padded(g, g.op("Pow", x, norm_type), _with_ceiling(pads, strides, ceil_mode), 0)
     means = g.op("AveragePool", powers, kernel_shape=kernel, strides=strides)
-    return g.op("Pow", g.op("Mul", means, math.prod(kernel)), 1 / norm_type)
+    # A window that is larger than the input is cut to it.
+    held = g.op("ReduceProd", g.op("Min", g.op("Shape", powers, start=2), kernel))
+    return g.op("Pow", g.op("Mul", means, g.cast(held, values.dtype(x))), 1 / norm_type)
 
 
 legacy("pool2d pool3d", "X @ksize")

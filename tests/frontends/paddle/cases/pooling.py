@@ -71,3 +71,22 @@ case(
     ],
     X,
 )
+SMALL = floats(2, 3, 2, 6)
+for name, options in {
+    "plain": {"kernel_size": [3, 2]},
+    "both_axes": {"kernel_size": 7},
+    "padded": {"kernel_size": [5, 3], "stride": 2, "padding": 1},
+    "ceil": {"kernel_size": [4, 3], "stride": 2, "ceil_mode": True},
+}.items():
+    case(
+        f"larger_than_input_{name}",
+        lambda x, o=options: [
+            F.max_pool2d(x, **o),
+            F.avg_pool2d(x, **o),
+            F.avg_pool2d(x, exclusive=False, **o),
+        ],
+        SMALL,
+        free=FREE,
+    )
+case("larger_than_input_indices", lambda x: F.max_pool2d(x, [3, 2], return_mask=True), SMALL)
+case("larger_than_input_lp", lambda x: F.lp_pool2d(x, 2, [3, 2]), SMALL, free=FREE, legacy=False)
