@@ -18,6 +18,7 @@ from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import Executable
 from ipu_bridge.frontends.contents import model_path
 from ipu_bridge.frontends.derived import Preprocessed
+from ipu_bridge.frontends.paddle.static_program import with_results
 from ipu_bridge.frontends.preprocess import Preprocess
 from ipu_bridge.frontends.reading import open_source
 from ipu_bridge.frontends.source import Source
@@ -51,7 +52,8 @@ def compile(
     Args:
         source: the path of an ONNX, TinyMaix or Paddle file, a Paddle prefix, or a folder; a
             Paddle `(program, weights)` as paths or bytes; ONNX as bytes or a ModelProto; a
-            `paddle.nn.Layer`; or a `torch.nn.Module` or `ExportedProgram`.
+            `paddle.nn.Layer`; a `paddle.static.Program`, or `(program, scope)`; or a
+            `torch.nn.Module` or `ExportedProgram`.
         input_shapes: shapes by input name, to fix free dimensions.
         example_inputs: tensors, in order or by name, whose shapes do the same. With "fp16", real
             values are also used to compare the model with float32. For a live model, they are the
@@ -64,6 +66,7 @@ def compile(
         cache_dir: where Poplar keeps what it compiled, for the next run.
         dump: a folder for the graph after each pass, to find a fault of the compiler.
     """
+    source, options = with_results(source, options)
     checked = options_for(compile, options)
     chosen = devices.choose(device, timeout, cache_dir)
     opened = source_for(source, checked, example_inputs, input_shapes, preprocess)

@@ -49,7 +49,7 @@ def with_batch_axes(
     """The outputs with their batch axes. One without rows has its rank, which is no axis."""
     rows = request.options.batch_size or 1
     filled = [spec for spec in outputs if not spec.is_empty]
-    axes = _by_proof_alone(source, lowered, rows)
+    axes = _by_proof_alone(source, shapes, lowered, rows)
     if axes is None:
         question = _Question(_graphs_by_rows(source, request, shapes, rows), rows, request)
         axes = [question.batch_axis(index, spec.name) for index, spec in enumerate(filled)]
@@ -63,11 +63,13 @@ def with_batch_axes(
     return tuple(replace(spec, batch_axis=axis_of(spec)) for spec in outputs)
 
 
-def _by_proof_alone(source: Source, lowered: ir.Graph, rows: int) -> list[int | None] | None:
+def _by_proof_alone(
+    source: Source, shapes: Mapping[str, Dims], lowered: ir.Graph, rows: int
+) -> list[int | None] | None:
     """The batch axes, if the source cannot know its number of rows and the proof goes through."""
     if rows == 1 or source.example_shapes is not None:
         return None
-    if any(node.op_type not in _BLIND_TO_SIZES for node in source.graph({}).graph):
+    if any(node.op_type not in _BLIND_TO_SIZES for node in source.graph(shapes).graph):
         return None
     proof = RowProof(lowered, rows)
     axes = list(map(proof.axis, lowered.outputs))

@@ -80,7 +80,11 @@ def uncompiled(source: Source, request: Request) -> Executable:
     graph = source.graph({}).graph
     feeding = state.feeding_outputs(graph, request).values()
     outputs = [v for v in chosen_outputs(graph, request.options.outputs) if v.name not in feeding]
-    signature = Signature(request.batching.inputs, tuple(map(declared_spec, outputs)))
+    specs = list(map(declared_spec, outputs))
+    if any(request.declared.get(spec.name, spec) != spec for spec in source.inputs):
+        # An input's size was overridden, so those that the outputs declare may be wrong too.
+        specs = [replace(spec, shape=spec.shape and (None,) * len(spec.shape)) for spec in specs]
+    signature = Signature(request.batching.inputs, tuple(specs))
     return Executable({MAIN: Entry(signature, request.batching)}, recorded(request))
 
 

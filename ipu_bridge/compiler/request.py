@@ -14,6 +14,7 @@ from ipu_bridge.base.dtypes import NARROWER, Array, Dims
 from ipu_bridge.base.files import StrPath, as_path
 from ipu_bridge.base.options import Options
 from ipu_bridge.base.tensors import IArray
+from ipu_bridge.compiler.other_sizes import with_overridden_sizes_free
 from ipu_bridge.errors import OptionError
 from ipu_bridge.executable.ports import to_device
 from ipu_bridge.frontends.source import Source, declared_spec
@@ -80,6 +81,9 @@ def make_request(
         shapes = {name: as_shape(name, shape) for name, shape in given}
         shapes |= {name: x.shape for name, x in examples.items()}
     option = examples_option if examples else "input_shapes"
+    if source.allows_other_sizes:
+        declared = with_overridden_sizes_free(declared, shapes, options)
+        specs = with_overridden_sizes_free(specs, shapes, Options()) | declared
 
     carried = {name: specs[name] for name in feeding_outputs}
     initial = {name: own.initial for name, own in source.state.items()}

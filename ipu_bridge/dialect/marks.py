@@ -73,6 +73,10 @@ UNTRACKED_WRITE = Mark[ir.Node, bool]("untracked_write")
 BATCH_STATISTICS = Mark[ir.Node, bool]("batch_statistics")
 # Running statistics that were copied from this tensor, so that one BatchNormalization owns them.
 COPY_OF = Mark[ir.Value, str]("copy_of")
+# The source passes gradients through this node by a function that the graph does not have.
+OWN_BACKWARD = Mark[ir.Node, bool]("own_backward")
+# What this node is lowered to keeps its dtype in half precision.
+FULL_PRECISION = Mark[ir.Node, bool]("full_precision")
 # A BatchNormalization that uses its running statistics even in training.
 GLOBAL_STATISTICS = Mark[ir.Node, bool]("global_statistics")
 # A Gather whose source, such as an embedding, refuses negative indices where ONNX wraps them.

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
 import onnx_ir as ir
@@ -18,8 +18,12 @@ from ipu_bridge.frontends import contents, tinymaix
 from ipu_bridge.frontends.live import is_paddle_layer, is_torch_model
 from ipu_bridge.frontends.onnx import reader as onnx_reader
 from ipu_bridge.frontends.paddle.location import ModelFiles, locate
+from ipu_bridge.frontends.paddle.static_program import as_static_program
 from ipu_bridge.frontends.source import Provider, Source
 from ipu_bridge.frontends.stored import StoredSource
+
+if TYPE_CHECKING:
+    from ipu_bridge.frontends.paddle.reader import SavedModel
 
 
 def open_source(
@@ -44,22 +48,37 @@ def open_source(
         from ipu_bridge.frontends.torch.module_source import ModuleSource
 
         return ModuleSource(given, example_inputs, input_shapes)
-    return StoredSource(read(given, ends), training)
+    with rare_collections():
+        stored = _stored(given, ends, mapped=False)
+        if isinstance(stored, ir.Model):
+            return StoredSource(stored, training)
+        from ipu_bridge.frontends.paddle.saved_source import SavedSource
+
+        return SavedSource(stored, ends, training)
 
 
 @rare_collections()
 def read(given: Any, ends: Sequence[str] = (), mapped: bool = False) -> ir.Model:
-    """A file, or ONNX in memory.
+    """A file, or a graph in memory.
 
     The result owns its weights, unless `mapped` lets them stay in the file for a short-lived use.
     """
+    stored = _stored(given, ends, mapped)
+    return stored if isinstance(stored, ir.Model) else stored.to_onnx(ends)
+
+
+def _stored(given: Any, ends: Sequence[str], mapped: bool) -> ir.Model | SavedModel:
+    if static := as_static_program(given):
+        from ipu_bridge.frontends.paddle import static_reader
+
+        return static_reader.load(static, ends)
     with _naming_unreadable_files():
         if isinstance(given, str | os.PathLike):
             given = contents.model_path(as_path(given))
         if files := _paddle_files(given):
             from ipu_bridge.frontends.paddle import reader
 
-            return reader.read(files, ends, mapped)
+            return reader.load(files, mapped)
         if isinstance(given, Path):
             return _from_path(given)
     if isinstance(given, bytes | bytearray | memoryview):

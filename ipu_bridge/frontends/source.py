@@ -36,6 +36,7 @@ class Source(abc.ABC):
     default_rows: Mapping[str, int] = {}  # of inputs whose format implies a batch
     state: Mapping[str, Carried] = {}
     convention = Convention()  # its results are given by their positions among the outputs
+    allows_other_sizes = False  # whether the user may override a size that an input declares
 
     @abc.abstractmethod
     def graph(self, shapes: Mapping[str, Dims], training: bool = False) -> ir.Model:

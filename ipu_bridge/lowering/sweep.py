@@ -6,6 +6,7 @@ static shapes, shape arithmetic is already a constant, and control flow can be r
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -144,7 +145,9 @@ class Sweep(Context):
         try:
             if self._visits > MAX_NODES:
                 raise Refusal(f"the model passes {MAX_NODES:,} nodes here, loops unrolled")
-            self._bind(node, self._lower(node))
+            is_pinned = marks.FULL_PRECISION.is_on(node)
+            with self.full_precision() if is_pinned else contextlib.nullcontext():
+                self._bind(node, self._lower(node))
         except _Abandoned:
             self._stand_in(node)
         except Refusal as refusal:

@@ -27,6 +27,10 @@ _ROUNDED = (
     "training passes gradients straight through quantisation, which is not supported",
     "Train the model that is not quantised, or freeze the weights before it.",
 )
+_OWN_BACKWARD = (
+    "a PyLayer has a backward function of its own, which Paddle does not export",
+    "Write it as a plain function, or freeze the weights in it and before it.",
+)
 _RANDOM = ("its slopes are random in training", "Use LeakyReLU.")
 
 
@@ -50,6 +54,11 @@ def cut_off(graph: ir.Graph, loss: ir.Value, weights: Collection[str]) -> set[st
             problems.append(Problem(name, op_type, *_ROUNDED))
         elif marks.UNTRACKED_WRITE.get(node) and not affected.isdisjoint(node.outputs):
             problems.append(Problem(name, op_type, *_UNTRACKED))
+        # A PyLayer may pass a gradient even where its forward, such as rounding, has none.
+        elif marks.OWN_BACKWARD.is_on(node) and starts & _upstream(
+            nodes, node.outputs[0], past_stops=True
+        ):
+            problems.append(Problem(name, op_type, *_OWN_BACKWARD))
     if problems:
         raise CompileError(problems)
     return {value.name or "" for value in starts & (reached - with_gradient)}

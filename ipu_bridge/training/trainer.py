@@ -40,6 +40,7 @@ from ipu_bridge.executable.executable import (
 from ipu_bridge.executable.onnx_export import export_onnx
 from ipu_bridge.executable.popart_model import popart_model
 from ipu_bridge.frontends.derived import WithWeights
+from ipu_bridge.frontends.paddle.static_program import with_results
 from ipu_bridge.frontends.reading import open_source
 from ipu_bridge.frontends.source import Provider, Source
 from ipu_bridge.interface.signature import Shapes
@@ -102,6 +103,7 @@ class Trainer(Provider):
             recompute: on an IPU, trade time for memory by computing activations twice.
             seed: of Dropout.
         """
+        source, options = with_results(source, options)
         checked = options_for(Trainer.__init__, options)
         one_of("precision", checked.precision, ("fp32", "fp16"))
         if not isinstance(optimizer, Optimizer) or not isinstance(loss, str):

@@ -19,6 +19,12 @@ from ipu_bridge.dialect.names import UniqueNames
 from ipu_bridge.dialect.values import new_constant
 from ipu_bridge.errors import CompileError, InternalError, Problem, Refusal
 from ipu_bridge.frontends.paddle import rules  # noqa: F401 (it fills RULES)
+from ipu_bridge.frontends.paddle.complex_values import (
+    AS_REAL_WAY_OUT,
+    Complex,
+    find_complex_rule,
+    part_dtype,
+)
 from ipu_bridge.frontends.paddle.cut import cut_before
 from ipu_bridge.frontends.paddle.emitter import OPSET, Emitter
 from ipu_bridge.frontends.paddle.execution_order import ExecutionOrder, names
@@ -80,11 +86,21 @@ _BOOKKEEPING = frozenset(
 )
 
 
-def convert(program: Program, weights: Mapping[str, Array], ends: Sequence[str] = ()) -> ir.Model:
-    """With `ends`, those variables are the outputs, and what follows them is not converted."""
+def convert(
+    program: Program,
+    weights: Mapping[str, Array],
+    ends: Sequence[str] = (),
+    trusts_sizes: bool = True,
+) -> ir.Model:
+    """With `ends`, those variables are the outputs, and what follows them is not converted.
+
+    Without `trusts_sizes`, whatever depends on an input has only free dimensions.
+    """
     main = Block([], program.main.operations, list(ends) or program.main.results)
     order = ExecutionOrder(main)
     converter = _Converter(program, order)
+    if not trusts_sizes:
+        converter.resized.update(program.main.arguments)
     inputs = [converter.bind(name, ir.Value()) for name in program.main.arguments]
     for name, data in weights.items():
         weight = converter.bind(name, new_constant(data, name))
@@ -108,13 +124,18 @@ class _Converter(Emitter):
         super().__init__()
         self.problems: list[Problem] = []
         self.failed: list[Operation] = []  # with the branches and loops around them
+        self.resized: set[str] = set()  # variables that may not have their declared sizes
         self._types = program.types
         self._values: ChainMap[str, Any] = ChainMap()
         self._order = order
         self.operation = Operation("", [], [], {}, "")
 
     def declared(self, result: int = 0) -> TensorType | None:
-        return self._types.get(next(names(self.operation.outputs[result : result + 1]), ""))
+        kind = self._types.get(next(names(self.operation.outputs[result : result + 1]), ""))
+        return kind and kind._replace(dtype=part_dtype(kind.dtype))
+
+    def declared_operand(self, index: int = 0) -> TensorType | None:
+        return self._types.get(next(names(self.operation.inputs[index : index + 1]), ""))
 
     def wants(self, result: int) -> bool:
         return not self._order.read.isdisjoint(names(self.operation.outputs[result : result + 1]))
@@ -127,10 +148,17 @@ class _Converter(Emitter):
             marks.SCRATCH.remove(value)
             if kind := self._types.get(name):
                 value.dtype = value.dtype or ir.DataType.from_numpy(kind.dtype)
-                value.shape = ir.Shape(
-                    [n if n >= 0 and self.trusts_sizes else None for n in kind.shape]
-                )
+                value.shape = self._shape(name)
+        elif isinstance(value, Complex):
+            for part in (value.real, value.imag):
+                if part.shape is None:
+                    part.shape = self._shape(name)
         return value
+
+    def _shape(self, name: str) -> ir.Shape:
+        sizes = self._types[name].shape
+        is_trusted = self.trusts_sizes and name not in self.resized
+        return ir.Shape([n if n >= 0 and is_trusted else None for n in sizes])
 
     def inline(self, block: Block, arguments: Sequence[ir.Value] = ()) -> list[ir.Value]:
         outer, self._values = self.operation, self._values.new_child()
@@ -148,6 +176,9 @@ class _Converter(Emitter):
 
     def _convert(self, operation: Operation) -> None:
         self.operation = operation
+        if self.resized and not self.resized.isdisjoint(self._order.reads(operation)):
+            self.resized.update(names(operation.outputs))
+            self.resized.update(name for block in operation.blocks for name in block.arguments)
         try:
             self._apply(operation)
             return
@@ -177,7 +208,7 @@ class _Converter(Emitter):
             for name, given in operation.attributes.items():
                 if isinstance(given, str) and error.args == (given,):
                     return f"{name}={given!r} is not one of its modes"
-        function = RULES[operation.type]
+        function = self._rule(operation)
         operands = [self._operand(operand) for operand in operation.inputs]
         if fault := operation_fault(
             operation.type, function, operands, _attributes(operation, function)
@@ -187,14 +218,21 @@ class _Converter(Emitter):
         what = f"The rule {rule_name} failed on {operation.type} {operation.name!r}"
         raise InternalError(what, error) from error
 
+    def _rule(self, operation: Operation) -> Callable[..., Any]:
+        if operation.type not in RULES:
+            raise Refusal("this Paddle operator is not supported")
+        types = map(self._types.get, names([*operation.inputs, *operation.outputs]))
+        if not operation.gradient and any(kind and kind.dtype.kind == "c" for kind in types):
+            return find_complex_rule(operation.type)
+        return RULES[operation.type]
+
     def _apply(self, operation: Operation) -> None:
-        function = RULES.get(operation.type)
+        function: Callable[..., Any]
         if find_user_rule(PADDLE, operation.type.removeprefix("legacy ")):
             function = left_to_user_rule
             attributes = {k: v for k, v in operation.attributes.items() if k not in _BOOKKEEPING}
-        elif function is None:
-            raise Refusal("this Paddle operator is not supported")
         else:
+            function = self._rule(operation)
             attributes = _attributes(operation, function)
         operands = with_stops(self, operation.type, list(map(self._operand, operation.inputs)))
         if operation.gradient:  # the copy stays without a name, since it is no layer of the model
@@ -209,7 +247,7 @@ class _Converter(Emitter):
                 if self.wants(index) and not self._is_written_back(operation, output):
                     raise Refusal(f"its result {index} is used, which is not supported")
             elif isinstance(output, list):
-                if isinstance(result, ir.Value) or len(result) != len(output):
+                if isinstance(result, ir.Value | Complex) or len(result) != len(output):
                     raise Refusal(f"its result {index} is not a list of {len(output)} tensors")
                 for name, part in zip(output, result, strict=True):
                     self.bind(name, part)
@@ -256,6 +294,9 @@ def _assembled(
     """Weights become initializers and other constants nodes, so training can tell them apart."""
     outputs = []
     for result, name in zip(results, labels, strict=True):
+        if isinstance(result, Complex):
+            cause = "it is complex, and only real tensors go to and from the IPU"
+            raise CompileError([Problem(name, "output", cause, AS_REAL_WAY_OUT)])
         if not isinstance(result, ir.Value):
             raise MalformedProgram(f"its output {name!r} is not a tensor")
         if result.name != name or result.producer() is None or result in outputs:

@@ -51,6 +51,10 @@ class Emitter(abc.ABC):
         """The type that Paddle gives a result of the operation."""
 
     @abc.abstractmethod
+    def declared_operand(self, index: int = 0) -> TensorType | None:
+        """The type that Paddle gives an operand. Its sizes tell which axes were meant, no more."""
+
+    @abc.abstractmethod
     def wants(self, result: int) -> bool:
         """Whether the program reads this result."""
 

@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ipu_bridge.dialect import marks
+from ipu_bridge.frontends.paddle.complex_values import Complex
 from ipu_bridge.frontends.paddle.emitter import Emitter
 
 # The float operands that an operator's backward kernel in Paddle computes no gradient for.
@@ -45,6 +46,8 @@ def untracked(g: Emitter, x: Any) -> Any:
 
 
 def _marked_copy(g: Emitter, x: Any, mark: marks.Mark[ir.Node, bool]) -> Any:
+    if isinstance(x, Complex):
+        return Complex(_marked_copy(g, x.real, mark), _marked_copy(g, x.imag, mark))
     if not isinstance(x, ir.Value) or x.dtype is None or not x.dtype.is_floating_point():
         return x
     if x.const_value is not None and marks.PARAMETER.get(x) != "learnt":

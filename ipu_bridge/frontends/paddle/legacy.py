@@ -142,6 +142,10 @@ class _Reader:
             elif op.type == "conditional_block" and op.attributes["is_scalar_condition"]:
                 body = self._block(op.attributes["sub_block"], depth + 1)
                 branches.conditional(name, op.inputs["Cond"][0], written, body)
+            elif op.type == "pylayer":
+                body = self._block(op.attributes["blocks"][0], depth + 1)
+                body.results = list(written)
+                block.operations.append(Operation("pylayer", [], list(written), {}, name, [body]))
             elif op.type == "select_input" and len(op.inputs["X"]) == 2:
                 otherwise, then = op.inputs["X"]
                 branches.select(name, op.inputs["Mask"][0], otherwise, then, written[0])

@@ -28,11 +28,11 @@ class SavedModel:
     weights: Mapping[str, Array]
     label: str  # what errors call the program
 
-    def to_onnx(self, ends: Sequence[str] = ()) -> ir.Model:
+    def to_onnx(self, ends: Sequence[str] = (), trusts_sizes: bool = True) -> ir.Model:
         # With a name that is unknown, all is converted; the lowering then suggests the nearest.
         known_ends = ends if set(ends) <= self.program.types.keys() else ()
-        with _blaming(self.label):
-            return convert(self.program, self.weights, known_ends)
+        with blaming(self.label):
+            return convert(self.program, self.weights, known_ends, trusts_sizes)
 
 
 def read(
@@ -47,7 +47,7 @@ def read(
 def load(files: ModelFiles, mapped: bool = False, output_count: int | None = None) -> SavedModel:
     """Unless `mapped`, the weights are copied: saving over the file must not change the model."""
     label = str(files.program) if isinstance(files.program, Path) else "The program in memory"
-    with _blaming(label):
+    with blaming(label):
         program = _parsed(files.program, label)
         if output_count is not None:  # a capture saves more than the layer returns
             del program.main.results[output_count:], program.output_names[output_count:]
@@ -75,7 +75,7 @@ def _parsed(given: Path | bytes, label: str) -> Program:
 
 
 @contextlib.contextmanager
-def _blaming(label: str) -> Iterator[None]:
+def blaming(label: str) -> Iterator[None]:
     try:
         yield
     except (MalformedProgram, InputError) as error:

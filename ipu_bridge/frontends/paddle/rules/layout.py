@@ -54,7 +54,11 @@ def squeeze(g: Emitter, x: ir.Value, axes: Ints) -> ir.Value:
     named = {axis % len(shape) for axis in g.ints(axes, "axis") if shape} or range(len(shape))
     dropped = [axis for axis in named if shape[axis] == 1]
     if declared and len(declared.shape) < len(shape) - len(dropped):
-        dropped += [axis for axis in named if not isinstance(shape[axis], int)]
+        free = [axis for axis in named if not isinstance(shape[axis], int)]
+        operand = g.declared_operand()
+        meant = [axis for axis in free if operand and operand.shape[axis : axis + 1] == (1,)]
+        suffices = len(declared.shape) == len(shape) - len(dropped) - len(meant)
+        dropped += meant if suffices else free
     return g.with_declared_rank(g.op("Squeeze", x, sorted(dropped)) if dropped else x)
 
 

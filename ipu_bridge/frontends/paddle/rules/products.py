@@ -87,7 +87,8 @@ def bilinear(
 @rule("cross")
 def cross(g: Emitter, x: ir.Value, y: ir.Value, *, axis: int) -> ir.Value:
     if axis >= rank(x):  # the default: the first axis of three elements
-        axis = list(x.shape or ()).index(3)
+        operand = g.declared_operand()
+        axis = list(operand.shape if operand else x.shape or ()).index(3)
     x1, x2, y1, y2 = (
         g.op("Gather", v, order, axis=axis) for v in (x, y) for order in ([1, 2, 0], [2, 0, 1])
     )
