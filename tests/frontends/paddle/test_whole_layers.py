@@ -117,9 +117,7 @@ class Filter(paddle.nn.Layer):
 
     def forward(self, x):
         spectrum = paddle.signal.stft(x * self.gain, 8)
-        fixed = spectrum.conj()
-        fixed.stop_gradient = True
-        return (spectrum * fixed).abs().mean([1, 2]).unsqueeze(1)
+        return spectrum.abs().mean([1, 2]).unsqueeze(1)
 
 
 def test_gradients_through_a_spectrum_with_silence():
