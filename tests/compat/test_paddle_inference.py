@@ -94,6 +94,17 @@ def test_paddles_ipu_settings_and_ours(monkeypatch):
     assert np.abs(predict(ours.create_predictor(config), x) - y).max() > 1e-6
 
 
+def test_a_size_other_than_the_declared_one(paddle, tmp_path):
+    paddle.seed(0)
+    spec = paddle.static.InputSpec([1, 2, 4, 4], name="x")
+    paddle.jit.save(paddle.nn.Conv2D(2, 3, 3), str(tmp_path / "m"), [spec])
+    files, x = (str(tmp_path / "m.json"), str(tmp_path / "m.pdiparams")), normal(2, 2, 4, 7)
+    got, expected = (
+        predict(api.create_predictor(api.Config(*files)), x) for api in (ours, paddle.inference)
+    )
+    assert_close(got, expected)
+
+
 @pytest.mark.parametrize(
     ("mistake", "named"),
     [
