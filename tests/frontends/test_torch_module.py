@@ -83,3 +83,15 @@ def test_a_module_that_sets_itself_up_at_its_first_call():
     module, x = HooksItself(), torch.tensor([1.0, 2.0])
     assert ipu_bridge.compile(module, example_inputs=x)(mul=x).tolist() == [2, 4]
     assert module(x).tolist() == [2, 4]
+
+
+def test_a_negative_index_is_refused_where_torch_refuses_it():
+    table, bad = torch.nn.Embedding(5, 3), torch.tensor([0, -1])
+    lookup = ipu_bridge.compile(table, example_inputs=torch.tensor([1, 2]))
+    with pytest.raises(IndexError):
+        table(bad)
+    with pytest.raises(ipu_bridge.InputError, match="-1"):
+        lookup(bad)
+    rows = table.weight.detach()
+    indexing = ipu_bridge.compile(Function(lambda i: rows[i]), example_inputs=torch.tensor([1, 2]))
+    assert torch.equal(indexing(bad), rows[bad])

@@ -15,6 +15,7 @@ import onnxruntime as ort
 import torch
 
 from ipu_bridge.base.dtypes import Array
+from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.standard import quiet_session_options
 from ipu_bridge.errors import CompileError, OptionError
 from ipu_bridge.frontends.binding import Binding
@@ -28,6 +29,7 @@ _TOLERANCE = 1e-3  # of the largest value; the two runs use different kernels
 _NUDGE = 1e-6  # of each value, and at least its last place
 _NUDGED_RUNS = 3
 _SLACK = 4  # times what a nudge moves a result
+_STRICT_LOOKUPS = ("torch.ops.aten.embedding.", "torch.ops.aten.index_select.")
 _EXPORT_FAILS = "torch.onnx.export cannot export it"
 _WHAT_EXPORTS = "The exporter needs the `torch` extra, and a forward that torch.export takes."
 
@@ -74,6 +76,7 @@ class ModuleSource(LiveSource):
         self._compare(captured, expected, probes)
         _name_inputs(model.graph, list(examples))
         _drop_prefix(model.graph, "module.")
+        _mark_strict_lookups(model.graph)
         return model
 
     def _compare(
@@ -185,6 +188,14 @@ def _name_inputs(graph: ir.Graph, names: Sequence[str]) -> None:
             taken.add(value.name)
     for value, name in zip(graph.inputs, names, strict=True):
         value.name = name
+
+
+def _mark_strict_lookups(graph: ir.Graph) -> None:
+    """ONNX's Gather counts a negative index from the end, where these operators raise an error."""
+    for node in graph.all_nodes():
+        translated = node.metadata_props.get("pkg.torch.onnx.fx_node", "")
+        if node.op_type == "Gather" and any(name in translated for name in _STRICT_LOOKUPS):
+            marks.REFUSES_NEGATIVES.set(node, True)
 
 
 def _drop_prefix(graph: ir.Graph, prefix: str) -> None:
