@@ -41,8 +41,11 @@ def run(arguments: argparse.Namespace) -> int:
     for row in rows if arguments.all else ():
         layer = printable(f"{row.op_type} {row.layer}")
         print(f"{row.status:<10} {row.error:9.2e} {row.largest:10.4g}  {layer}")
+    if not rows:
+        print("No layer on the device could be compared, so this shows nothing.")
+        return 0
     if not faults:
-        worst = max((row.error for row in rows), default=0)
+        worst = max(row.error for row in rows)
         print(f"All are within {arguments.tolerance:g}; the largest error is {worst:.2g}.")
         return 0
     first_overflow = next((row for row in faults if row.status == "overflows"), faults[0])

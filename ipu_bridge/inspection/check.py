@@ -12,6 +12,7 @@ import onnxruntime as ort
 
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.compiler.request import Request
+from ipu_bridge.dialect import traversal
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.standard import quiet_session_options
 from ipu_bridge.frontends.source import Source
@@ -19,6 +20,7 @@ from ipu_bridge.inspection.auto_precision import settle_precision
 from ipu_bridge.inspection.errors import Deviation, layer_deviations
 from ipu_bridge.inspection.layer_outputs import LayerOutputs
 from ipu_bridge.inspection.trials import Trial, trial_of
+from ipu_bridge.lowering.rules import RANDOM
 from ipu_bridge.runtime.devices import SIMULATOR, Device
 from ipu_bridge.runtime.runner import open_session
 
@@ -50,8 +52,23 @@ def check(source: Source, request: Request, device: Device) -> tuple[list[Compar
             reference = "the simulator in float32, since ONNX Runtime cannot run the source model"
             full = LayerOutputs(trial.in_float32(), open_session(SIMULATOR, {}))
             found = compared(map(full.by_tensor, trial.samples))
+    if random := _after_random_numbers(trial):
+        found = {layer: error for layer, error in found.items() if layer.tensor not in random}
+        reference += ", leaving out those that depend on random numbers"
     tolerance = request.options.tolerance
     return [_comparison(*pair, tolerance) for pair in found.items()], reference
+
+
+def _after_random_numbers(trial: Trial) -> set[str | None]:
+    """The tensors that differ from run to run, whatever the precision."""
+    every = {**trial.feeds[0], **trial.request.constants}
+    source = trial.source.graph({name: x.shape for name, x in every.items()})
+    random: set[ir.Value] = set()
+    for node in source.graph:
+        is_drawn = node.op_type in RANDOM and "seed" not in node.attributes
+        if is_drawn or not random.isdisjoint(traversal.reads(node)):
+            random.update(node.outputs)
+    return {value.name for value in random}
 
 
 def _comparison(layer: Layer, deviation: Deviation, tolerance: float) -> Comparison:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -24,14 +25,16 @@ class Deviation:
 
     @property
     def error(self) -> float:
-        """The largest difference over the largest value; for integers, the share that differs."""
+        """The largest difference over the largest value; if not floats, the share that differs."""
         return self._difference / (self._scale or 1)
 
     def add(self, got: Array, expected: Array) -> None:
-        self.largest = max(self.largest, largest(expected))
+        is_text = expected.dtype.kind in "OU"
+        if not is_text:
+            self.largest = max(self.largest, largest(expected))
         if got.shape != expected.shape:
             self._difference = math.inf
-        elif expected.dtype.kind in "biu":
+        elif is_text or expected.dtype.kind in "biu":
             self._difference += int(np.count_nonzero(got != expected))
             self._scale += got.size
         else:
@@ -62,8 +65,17 @@ def output_errors(
     deviations = [Deviation() for _ in expected[0]]
     for results, references in zip(got, expected, strict=True):
         for deviation, result, reference in zip(deviations, results, references, strict=True):
-            deviation.add(result, reference)
+            deviation.add(_comparable(result), _comparable(reference))
     return [deviation.error for deviation in deviations]
+
+
+def _comparable(result: Any) -> Array:
+    """An output as one array. The host may also give a sequence, a map or nothing."""
+    if isinstance(result, dict):
+        return np.array(list(result.values()))
+    if isinstance(result, list) and result:
+        return np.concatenate([_comparable(element).ravel() for element in result])
+    return np.asarray([] if result is None else result)
 
 
 def layer_deviations(

@@ -7,12 +7,12 @@ import contextvars
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ipu_bridge.base.dtypes import F16, Array
-from ipu_bridge.base.tensors import IArray
+from ipu_bridge.base.tensors import IArray, Strings
 from ipu_bridge.compiler import state
 from ipu_bridge.compiler.building import build_variant
 from ipu_bridge.compiler.request import Request
@@ -47,7 +47,7 @@ class Trial:
 
     @property
     def samples(self) -> list[list[IArray]]:
-        return [list(map(IArray, feeds.values())) for feeds in self.feeds]
+        return [list(map(_tensor, feeds.values())) for feeds in self.feeds]
 
     def variant(self, **options: Any) -> Variant:
         """The source compiled for the samples, with these options changed."""
@@ -79,7 +79,7 @@ def trial_of(source: Source, request: Request, purpose: str) -> Trial:
     batching = replace(request.batching, micro_batches=1)
     every = []
     for arrays in _micro_batches(batching, [request.examples[name] for name in request.declared]):
-        padded = batching.padded(list(map(IArray, arrays)))
+        padded = batching.padded(list(map(_tensor, arrays)))
         every.append({name: x.numpy() for name, x in zip(request.declared, padded, strict=True)})
     shapes = state.state_shapes(source, request, {name: x.shape for name, x in every[0].items()})
     for name, initial in state.initial_values(request, shapes).items():
@@ -89,6 +89,10 @@ def trial_of(source: Source, request: Request, purpose: str) -> Trial:
     plain = plain.with_options(batches_per_step=1, replicas=1, batch_size=None)
     order = [spec.name for spec in source.inputs if spec.name in every[0]]
     return Trial(source, plain, [{name: feeds[name] for name in order} for feeds in every])
+
+
+def _tensor(array: Array) -> IArray:
+    return cast(IArray, Strings(array)) if array.dtype == object else IArray(array)
 
 
 def _micro_batches(batching: Batching, arrays: Sequence[Array]) -> list[list[Array]]:

@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import ipu_bridge
+from ipu_bridge.cli import main
 from ipu_bridge.executable.executable import HostSegment
 from ipu_bridge.lowering import registry
 from tests.popart_double.backend import Device
@@ -182,6 +183,71 @@ def test_work_that_would_see_the_padding_stays_on_the_host(caplog):
     assert "Div" in on_host(assert_matches(model, feeds, buckets={"K": [4]}))
     with pytest.raises(ipu_bridge.OptionError, match="depends on the data"):
         ipu_bridge.compile(source("y = Relu(x)"), buckets={"rows": [4]})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = Shape<end = 1>(p) c3 = Equal(n, three) y = Where(c3, p, picked)",
+        "n = Shape<end = 1>(p) c3 = Equal(n, three) y = If(c3) <"
+        "then_branch = a () => (t) { t = Relu(p) }, else_branch = b () => (e) { e = Neg(p) }>",
+        "y = Slice(p, zero, twenty, zero)",
+        "y = Slice(p, last_twenty, end)",
+    ],
+)
+def test_work_that_depends_on_the_number_of_rows_stays_on_the_host(body):
+    model = source(
+        f"{PICKED} p = MatMul(picked, v) {body}",
+        inputs="float[30, 6] x, float[30] keep",
+        half=0.5,
+        three=[3],
+        twenty=[20],
+        last_twenty=[-20],
+        end=[2**31],
+    )
+    compiled = ipu_bridge.compile(model, buckets={"rows": [2, 4]})
+    assert "MatMul" not in on_host(compiled)
+    for count in (3, 30):
+        feeds = {"x": normal(30, 6), "keep": np.float32(np.arange(30) < count)}
+        assert_close(compiled.run(feeds)["y"], onnx_runtime(model, feeds)[0])
+
+
+def test_strings_can_be_constant_inputs():
+    encoder = 'ai.onnx.ml.LabelEncoder<keys_strings = ["a", "é"], values_int64s = [0, 1]>'
+    model = source(f"i = {encoder}(s) e = Gather(w, i) y = MatMul(e, v)", inputs="string[2] s")
+    words = {"s": np.array(["é", "a"], object)}
+    assert_close(ipu_bridge.compile(model, constant_inputs=words)(), onnx_runtime(model, words)[0])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "auto"])
+def test_half_precision_is_compared_on_sequences_and_strings(precision):
+    model = source(
+        "h = MatMul(x, w) y = SplitToSequence(h) i = ArgMax<axis = 1>(h) z = Gather(names, i)",
+        "seq(float[1, 6]) y, z",
+    )
+    names = onnx.numpy_helper.from_array(np.array(list("abcdef"), object), "names")
+    model.graph.initializer.append(names)
+    rows, labels = ipu_bridge.compile(model, precision=precision, example_inputs=X)(X["x"])
+    expected = onnx_runtime(model, X)
+    assert_close(np.array(rows), np.array(expected[0]), 1e-2)
+    assert labels.tolist() == expected[1].tolist()
+
+
+def test_check_takes_strings(tmp_path, capsys):
+    encoder = 'ai.onnx.ml.LabelEncoder<keys_strings = ["a", "b"], values_int64s = [0, 1]>'
+    model = source(f"i = {encoder}(s) e = Gather(w, i) y = MatMul(e, v)", inputs="string[2] s")
+    onnx.save(model, tmp_path / "m.onnx")
+    np.save(tmp_path / "s.npy", ["b", "a"])
+    assert main(["check", str(tmp_path / "m.onnx"), "-i", str(tmp_path / "s.npy")]) == 0
+    assert "layers with the source model" in capsys.readouterr().out
+
+
+def test_check_does_not_take_random_numbers_for_drift(tmp_path, capsys):
+    body = "h = MatMul(x, w) r = RandomNormalLike(h) a = Max(h, r) y = MatMul(a, v)"
+    onnx.save(source(body), tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", X["x"])
+    assert main(["check", str(tmp_path / "m.onnx"), "-i", str(tmp_path / "x.npy")]) == 0
+    assert "Compared 1 layers" in capsys.readouterr().out
 
 
 def test_strings_and_maps():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import cast
 
 import onnx_ir as ir
+from onnx import numpy_helper
 
 from ipu_bridge.base.dtypes import BF16, HOST_DTYPES, Array, Dims, DType
 from ipu_bridge.compiler.host.graphs import inferred_types, outer_reads
@@ -59,6 +60,10 @@ def analyse(
     for node in model.graph:
         for value in node.outputs:
             value.shape = None  # exporters often declare the sizes that they happened to trace
+    for value in model.graph.inputs:
+        if value.name and value.name in constants and value.dtype == ir.DataType.STRING:
+            strings = numpy_helper.from_array(constants[value.name], value.name)
+            value.const_value = ir.serde.deserialize_tensor(strings)
     assumed: dict[ir.Value, tuple[DType, Dims]] = {}
     for _ in range(_MAX_SURVEYS):
         survey = Survey(model, dict(assumed))

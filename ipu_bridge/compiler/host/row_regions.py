@@ -12,6 +12,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ipu_bridge.compiler.host.graphs import outer_reads, part_of
+from ipu_bridge.compiler.host.row_counts import counting_rows
 from ipu_bridge.compiler.host.stages import Stage
 from ipu_bridge.dialect.rows import RowProof
 from ipu_bridge.dialect.values import constant, dims
@@ -61,10 +62,12 @@ def _region_from(model: ir.Model, stage: Stage, rows: ir.Value) -> RowRegion | N
             return False
         return may_be_merged or dims(item)[axis] == _TRIAL_ROWS
 
+    counting = counting_rows(model, nodes, survey, proof)
     kept = [
         node
         for node in nodes
         if node not in survey.unlowered
+        and node not in counting
         and all(is_size(y) or is_by_row(y, True) for y in node.outputs if y.uses())
     ]
     while True:
