@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.base.dtypes import F16, F32, Array, Dims, DType
+from ipu_bridge.base.dtypes import F16, F32, I32, Array, Dims, DType
 from ipu_bridge.dialect.evaluate import evaluate
+from ipu_bridge.dialect.loops import body_of, carried_count, most_trips
 from ipu_bridge.dialect.traversal import needed_nodes
 from ipu_bridge.dialect.values import attributes, dims, dtype, operands, stored
 from ipu_bridge.interface.rows import repeated_to
@@ -67,13 +68,33 @@ def results_of(
         given = [None if value is None else read(value) for value in node.inputs]
         results = [(F32 if dtype(y) == F16 else dtype(y), dims(y)) for y in node.outputs]
         try:
-            found = evaluate(node.op_type, given, attributes(node), results)
+            if node.op_type == "Loop":
+                found = _loop_results(node, [x for x in given if x is not None])
+            else:
+                found = evaluate(node.op_type, given, attributes(node), results)
         except MemoryError:
             raise
         except Exception:  # ONNX Runtime's errors share no narrower class
             return None
         known.update(zip(node.outputs, found, strict=False))
     return list(map(read, wanted))
+
+
+def _loop_results(node: ir.Node, given: Sequence[Array]) -> list[Array]:
+    body, own = body_of(node), 2 + carried_count(node)
+    state, rows = list(given[1:own]), []
+    for trip in range(most_trips(node)):
+        if not state[0]:
+            break
+        outputs = results_of(body, [np.array(trip, I32), *state, *given[own:]], body.outputs)
+        if outputs is None:
+            raise ValueError("the body cannot take these inputs")
+        state = outputs[: own - 1]
+        rows.append(outputs[own - 1 :])
+    stacks = [np.zeros(dims(y), dtype(y)) for y in node.outputs[own - 2 :]]
+    for stack, column in zip(stacks, zip(*rows, strict=True), strict=False):
+        stack[: len(column)] = column
+    return [*state[1:], *stacks]
 
 
 def agree(a: Array, b: Array) -> bool:

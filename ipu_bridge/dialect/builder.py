@@ -302,6 +302,8 @@ def _shared_dtype(peers: Sequence[Operand]) -> DType:
 def _attribute(name: str, value: Any, declared: Any) -> ir.Attr:
     """The record decides the type, because PopART reads an int given for a float as 0."""
     kind = type(declared[0]) if isinstance(declared, tuple) else declared
+    if kind is ir.Graph:
+        return ir.AttrGraph(name, value)
     if kind is list:
         return ir.AttrInt64s(name, [int(item) for item in value])
     if kind is float:

@@ -87,6 +87,8 @@ def _reshaped(labels: Array, shape: Dims, target: Dims) -> Array:
 def _rearranged(node: ir.Node, given: Mapping[int, Array], y: ir.Value) -> Array | None:
     """For operators that copy elements from known places, the labels that move with them."""
     x, attrs, labels = operands(node)[0], attributes(node), given.get(0)
+    if node.op_type == "Loop":  # its body is not followed, so any position may come first
+        return np.full([1] * rank(y), max(part.max() for part in given.values()), np.int32)
     if node.op_type == "Concat":
         axis, none = attrs["axis"], np.full([1] * rank(y), _NO_POSITION, np.int32)
         common = np.broadcast_shapes(*(with_axis(part.shape, axis, 1) for part in given.values()))

@@ -7,7 +7,7 @@ which has fast kernels for what `ai.graphcore` provides.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ class StandardGraph:
         self._model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=opsets)
         self._graph = self._model.graph
         self._graph.name = "graph"
+        self._scope = self._graph  # takes the nodes: the graph, or the body of a loop in it
         self._serial = itertools.count()
         self._referenced: dict[str, Array] = {}
         self._inlined: dict[tuple[DType, Dims, bytes], str] = {}
@@ -115,7 +116,7 @@ class StandardGraph:
     ) -> list[str]:
         outputs = [self._name() for _ in range(count)]
         name = f"{outputs[0]}:{self.label}"
-        node = self._graph.node.add(op_type=op_type, input=inputs, output=outputs, name=name)
+        node = self._scope.node.add(op_type=op_type, input=inputs, output=outputs, name=name)
         for key, value in attrs.items():
             if type(value) is int:  # the commonest kind, for which the helper is slow
                 node.attribute.add(name=key, type=onnx.AttributeProto.INT, i=value)
@@ -126,6 +127,29 @@ class StandardGraph:
         self._unused_results.update(outputs)
         self._written.update(outputs)
         return outputs
+
+    def loop(
+        self,
+        operands: Sequence[str],
+        types: Sequence[tuple[DType, Dims]],
+        write_body: Callable[[list[str]], tuple[list[str], list[str]]],
+    ) -> list[str]:
+        """The results of a Loop whose body takes inputs of these types.
+
+        `write_body` gives the body's outputs, and the first values of any inputs that it adds.
+        """
+        body, outer = onnx.GraphProto(name=self._name()), (self._scope, self._results, self.label)
+        self._scope, self._results = body, dict(self._results)
+        outputs, more = write_body([self.body_input(*kind) for kind in types])
+        body.output.extend([onnx.ValueInfoProto(name=self._copy(name)) for name in outputs])
+        self._scope, self._results, self.label = outer
+        return self._write_node("Loop", len(outputs) - 1, [*operands, *more], {"body": body})
+
+    def body_input(self, element: DType, shape: Dims) -> str:
+        """Add an input to the body that is being written."""
+        name = self._name()
+        self._scope.input.append(helper.make_tensor_value_info(name, onnx_code(element), shape))
+        return name
 
     def _copy(self, value: str) -> str:
         return self._write_node("Identity", 1, [value], {})[0]
@@ -141,7 +165,9 @@ class StandardGraph:
 
     def session(self, threads: int = 0, optimize: bool = True) -> ort.InferenceSession:
         """A very large graph gives a `SessionChain`, which has only `run`."""
-        if len(self._graph.node) <= _MOST_NODES_UNCUT or self._shares_a_large_constant():
+        is_small = len(self._graph.node) <= _MOST_NODES_UNCUT
+        # A cut would not see what the body of a loop reads.
+        if is_small or "Loop" in self._op_types or self._shares_a_large_constant():
             return self._open(self._model, quiet_session_options(threads, optimize))
 
         def open_piece(piece: onnx.ModelProto) -> ort.InferenceSession:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import BOOL, DEVICE_DTYPES, F32, I32, I64
 from ipu_bridge.dialect import operators
+from ipu_bridge.dialect.loops import with_bodies
 from ipu_bridge.dialect.operators import OPERATORS, POSITION_OUTPUTS, Operator, infer
 from ipu_bridge.dialect.rewrite import problem
 from ipu_bridge.dialect.values import attributes, constant, dims, dtype, operands
@@ -28,6 +29,7 @@ _ATTRIBUTE_TYPES = {
     float: ir.AttributeType.FLOAT,
     str: ir.AttributeType.STRING,
     list: ir.AttributeType.INTS,
+    ir.Graph: ir.AttributeType.GRAPH,
 }
 
 
@@ -39,15 +41,21 @@ def verify(graph: ir.Graph) -> None:
         for value in values
         for cause in _port_faults(value)
     ]
-    defined = {*graph.inputs, *graph.initializers.values()}
+    for scope in with_bodies(graph):
+        problems += _node_problems(scope, {*scope.inputs, *graph.initializers.values()})
+    if problems:
+        raise CompileError(problems)
+
+
+def _node_problems(graph: ir.Graph, defined: set[ir.Value]) -> list[Problem]:
+    problems = []
     for node in graph:
         if missing := [value.name for value in operands(node) if value not in defined]:
             problems.append(problem(node, f"its inputs {missing} are not defined before it"))
         else:
             problems += [problem(node, cause, _WAY_OUT) for cause in _node_faults(node)]
         defined.update(node.outputs)
-    if problems:
-        raise CompileError(problems)
+    return problems
 
 
 def _is_static(value: ir.Value) -> bool:

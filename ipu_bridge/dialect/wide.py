@@ -6,10 +6,13 @@ its operands are found again by a source name, which follows a value through eve
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.loops import with_bodies
 from ipu_bridge.dialect.marks import WideOperation
 from ipu_bridge.dialect.values import (
     attributes,
@@ -46,13 +49,12 @@ def record_wide_operation(graph: ir.Graph, node: ir.Node) -> None:
 
 def wide_operations(graph: ir.Graph) -> list[tuple[WideOperation, list[ir.Value | Array]]]:
     """Each recorded operation whose operands the graph still has, with those operands."""
-    records = marks.WIDE_OPERATIONS.get(graph)
+    records = [r for scope in with_bodies(graph) for r in marks.WIDE_OPERATIONS.get(scope) or ()]
     if not records:
         return []
-    results = (value for node in graph for value in node.outputs)
     values = {
         name: value
-        for value in (*graph.inputs, *graph.initializers.values(), *results)
+        for value in (*graph.initializers.values(), *_run_time_values(graph))
         for name in marks.SOURCE_NAMES.get(value) or ()
     }
     return [
@@ -65,7 +67,13 @@ def wide_operations(graph: ir.Graph) -> list[tuple[WideOperation, list[ir.Value 
 def restore_wide_operations(graph: ir.Graph, records: list[WideOperation]) -> None:
     """For a graph from a file, whose records name their operands as the graph does."""
     wanted = {x for record in records for x in record.operands if isinstance(x, str)}
-    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+    for value in _run_time_values(graph):
         if value.name in wanted:
             source_names(value).append(value.name)
     marks.WIDE_OPERATIONS.set(graph, records)
+
+
+def _run_time_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    for scope in with_bodies(graph):
+        yield from scope.inputs
+        yield from (value for node in scope for value in node.outputs)

@@ -11,6 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from ipu_bridge.base.files import StrPath, written_atomically
+from ipu_bridge.dialect.loops import capture_by_name
 
 MAX_INLINE_BYTES = 2**31 - 2**27  # protobuf's limit, less room for the nodes
 _SMALL_BYTES = 1024  # shapes and axes stay inline, where shape inference can read them
@@ -22,6 +23,7 @@ def export_onnx(model: ir.Model, path: StrPath, absolute: bool = False) -> None:
     The model refers to that file by its name, or by its whole path if `absolute`.
     """
     graph, proto = model.graph, skeleton(model)
+    capture_by_name(proto.graph)
     tensors = [
         (proto.graph.initializer.add(name=name), value.const_value)
         for name, value in graph.initializers.items()

@@ -16,6 +16,7 @@ from ipu_bridge.base.tensors import IArray, Strings
 from ipu_bridge.compiler import state
 from ipu_bridge.compiler.building import build_variant
 from ipu_bridge.compiler.request import Request
+from ipu_bridge.dialect.loops import bodies_in
 from ipu_bridge.dialect.values import dtype, origins
 from ipu_bridge.errors import OptionError
 from ipu_bridge.executable.executable import Variant
@@ -57,7 +58,8 @@ class Trial:
     def in_float32(self) -> Variant:
         """The source computed in float32, even where it is written in half precision."""
         variant = self.variant(precision="fp32")
-        nodes = variant.device_nodes
+        outer = variant.device_nodes
+        nodes = [*outer, *(node for loop in outer for body in bodies_in(loop) for node in body)]
         if any(dtype(value) == F16 for node in nodes for value in node.outputs):
             every_type = {origin.op_type for node in nodes for origin in origins(node)}
             variant = self.variant(precision="fp16", keep_fp32=tuple(sorted(every_type)))

@@ -15,6 +15,7 @@ from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.files import written_atomically
 from ipu_bridge.base.overwriting import refuse_if_read
 from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.loops import capture_by_name, with_bodies
 from ipu_bridge.dialect.names import UniqueNames
 from ipu_bridge.dialect.operators import GRAPHCORE, IR_VERSION, OPSET
 from ipu_bridge.dialect.values import onnx_code, operands, origins, stored
@@ -60,6 +61,7 @@ class Dump:
         self._count += 1
         names = _value_names(graph)
         proto = _without_constants(graph, names)
+        capture_by_name(proto)
         constants = {name: data for v, name in names.items() if (data := stored(v)) is not None}
         self._store_large(constants.values(), f"{stem}.data")
         proto.initializer.extend(self._initializer(name, data) for name, data in constants.items())
@@ -101,10 +103,12 @@ def _value_names(graph: ir.Graph) -> dict[ir.Value, str]:
     """A unique name for every value, which is the source's name where it has one."""
     unique = UniqueNames()
     names = {value: unique(value.name or "input") for value in graph.inputs}
-    inner = (value for node in graph for value in (*operands(node), *node.outputs))
-    for value in (*graph.outputs, *inner):
-        if value not in names:
-            names[value] = unique(_preferred_name(value))
+    for scope in with_bodies(graph):
+        names.update({value: unique("body_input") for value in scope.inputs if value not in names})
+        inner = (value for node in scope for value in (*operands(node), *node.outputs))
+        for value in (*scope.outputs, *inner):
+            if value not in names:
+                names[value] = unique(_preferred_name(value))
     return names
 
 
@@ -122,6 +126,11 @@ def _without_constants(graph: ir.Graph, names: dict[ir.Value, str]) -> onnx.Grap
         copy = ir.Value(name=names[value], type=value.type, shape=value.shape)
         return ir.serde.serialize_value(copy)
 
+    def written(attribute: ir.Attr) -> onnx.AttributeProto:
+        if attribute.type == ir.AttributeType.GRAPH:
+            return helper.make_attribute(attribute.name, _without_constants(attribute.value, names))
+        return ir.serde.serialize_attribute(attribute)
+
     proto = onnx.GraphProto(name=graph.name)
     proto.input.extend(map(described, graph.inputs))
     proto.output.extend(map(described, graph.outputs))
@@ -133,7 +142,7 @@ def _without_constants(graph: ir.Graph, names: dict[ir.Value, str]) -> onnx.Grap
             op_type=node.op_type,
             input=["" if value is None else names[value] for value in node.inputs],
             output=[names[value] for value in node.outputs],
-            attribute=map(ir.serde.serialize_attribute, node.attributes.values()),
+            attribute=map(written, node.attributes.values()),
             doc_string="From " + ", ".join(f"{o.op_type} {o.name!r}" for o in origins(node)),
         )
         proto.value_info.extend(described(v) for v in node.outputs if not v.is_graph_output())

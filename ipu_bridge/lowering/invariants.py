@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from ipu_bridge.dialect.loops import with_bodies
 from ipu_bridge.dialect.operators import infer
 from ipu_bridge.dialect.values import attributes, dims, dtype, operands, origins
 from ipu_bridge.errors import InternalError
@@ -15,7 +16,7 @@ _MOST_FAULTS_SHOWN = 5
 
 def check_invariants(graph: ir.Graph, headline: str) -> None:
     """Check that values are defined before their uses, with the types that shape rules give."""
-    if faults := list(_faults(graph)):
+    if faults := [fault for scope in with_bodies(graph) for fault in _faults(scope)]:
         shown = "; ".join(faults[:_MOST_FAULTS_SHOWN])
         raise InternalError(f"{headline}. It has {len(faults)} fault(s): {shown}")
 

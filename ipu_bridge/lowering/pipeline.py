@@ -14,6 +14,7 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import Array, Dims
 from ipu_bridge.base.options import Options
 from ipu_bridge.dialect.layers import Layer
+from ipu_bridge.dialect.loops import with_bodies
 from ipu_bridge.dialect.operators import GRAPHCORE, IR_VERSION, OPSET
 from ipu_bridge.dialect.verify import verify
 from ipu_bridge.dialect.verify_training import verify_training
@@ -60,6 +61,7 @@ class Pass:
     name: str
     run: Callable[[ir.Graph], None]
     enabled: bool = True
+    in_bodies: bool = True  # it is also run on the body of each loop, as on a graph of its own
 
 
 def _passes(
@@ -89,14 +91,14 @@ def _passes(
         Pass("merge_duplicates", merge_duplicates),
         Pass("narrow", narrow),
         # Under "fp32" this only protects what the source itself has in half precision.
-        Pass("to_half", to_half),
+        Pass("to_half", to_half, in_bodies=False),
         # The dtype that each operator meets is known only after those two conversions.
         Pass("legalize", legalize),
         # Which kernels lose accuracy depends on the dtypes that legalize has settled.
         Pass("accurate_forms", functools.partial(accurate_forms, training=training is not None)),
         # This hides constants behind an Expand, so it follows the passes that fold them.
         Pass("shrink_repeated_constants", shrink_repeated_constants),
-        Pass("split_large_weights", split, enabled=bool(largest_weight)),
+        Pass("split_large_weights", split, enabled=bool(largest_weight), in_bodies=False),
         Pass("differentiable_forms", differentiable_forms, enabled=training is not None),
         # The rewrites above leave dead nodes and repeated casts behind.
         Pass("remove_dead_nodes", remove_dead_nodes),
@@ -105,7 +107,11 @@ def _passes(
         Pass("avoid_wrong_gradients", avoid_wrong_gradients, enabled=differentiated),
         Pass("detach_steps", detach_steps, enabled=differentiated),
         Pass("complete_gradients", complete_gradients, enabled=differentiated),
-        Pass("finalize_names", functools.partial(finalize_names, outputs=output_names)),
+        Pass(
+            "finalize_names",
+            functools.partial(finalize_names, outputs=output_names),
+            in_bodies=False,
+        ),
     ]
 
 
@@ -146,7 +152,8 @@ def lower(
     for number, step in enumerate(enabled, 1):
         _progress.debug("pass %d of %d: %s", number, len(enabled), step.name)
         with _reporting_bugs(step.name, check_source):
-            step.run(graph)
+            for scope in list(with_bodies(graph)) if step.in_bodies else [graph]:
+                step.run(scope)
             record(step.name)
     with _reporting_bugs("verify", check_source):
         _verify(graph)
@@ -154,7 +161,7 @@ def lower(
             verify_training(graph)
 
     graph.opset_imports[""] = OPSET
-    if any(node.domain == GRAPHCORE for node in graph):
+    if any(node.domain == GRAPHCORE for scope in with_bodies(graph) for node in scope):
         graph.opset_imports[GRAPHCORE] = 1
     model = ir.Model(graph, ir_version=IR_VERSION, producer_name=PRODUCER)
     return Lowered(model, inputs, outputs, locate_layers(graph, layers))

@@ -8,6 +8,7 @@ does not name is an error, so none is ever ignored.
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -21,12 +22,14 @@ from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.values import constant, dims, rank
 from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.training import Training
+from ipu_bridge.lowering.trips import Trips
 from ipu_bridge.lowering.unrolling import Unrolling
 
 # What a source value lowers to: a tensor, a sequence of them, or an absent optional.
 Item = ir.Value | list[ir.Value] | None
 
 MAX_NODES = 500_000  # of the source, once functions are inlined and loops unrolled
+SHORT_LOOP = 32  # up to this many trips, a loop is unrolled so that its trips can be optimised
 
 
 class NeedsConstant(Unsupported):
@@ -43,6 +46,12 @@ class Context(Builder, abc.ABC):
     node: ir.Node
     opset: int  # of the node's domain
     training: Training | None = None
+    trips: Trips | None = None  # of the innermost loop whose body is being lowered only once
+    has_buckets = False
+
+    def unrolls(self, trips: int) -> bool:
+        """Whether to unroll a loop that could be. Padding cannot be followed through a Loop."""
+        return trips <= SHORT_LOOP or self.has_buckets
 
     @functools.cached_property
     def unrolling(self) -> Unrolling:
@@ -86,6 +95,10 @@ class Context(Builder, abc.ABC):
         self, op_type: str, opset: int, inputs: Sequence[Item], attrs: Sequence[ir.Attr], count: int
     ) -> list[Item]:
         """Check and lower one operator of standard ONNX in place, and return `count` results."""
+
+    @abc.abstractmethod
+    def attempt(self, body: ir.Graph, trips: Trips) -> contextlib.AbstractContextManager[None]:
+        """Add nodes to a loop's body. A problem inside is not recorded, but raises `Refusal`."""
 
 
 def need_rank(x: ir.Value, least: int, what: str = "input") -> None:

@@ -53,7 +53,7 @@ def specialize(
     """
     graph = ir.Graph([], [], nodes=[], name=source.graph.name or "graph")
     sweep = Sweep(source, graph, strict)
-    sweep.training = training
+    sweep.training, sweep.has_buckets = training, bool(options.buckets)
     bound, inputs = {}, []
     for declared in source.graph.inputs:
         name, element = declared.name or "", host_dtype(declared, "input")

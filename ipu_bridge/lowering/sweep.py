@@ -7,7 +7,7 @@ static shapes, shape arithmetic is already a constant, and control flow can be r
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -24,6 +24,7 @@ from ipu_bridge.dialect.values import constant, dtype, new_value, source_names, 
 from ipu_bridge.errors import CompileError, InternalError, Problem, Refusal, Unsupported
 from ipu_bridge.lowering import rules, schemas
 from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, Rule, find_rule
+from ipu_bridge.lowering.trips import Trips
 from ipu_bridge.lowering.user_operators import apply_user_rule
 
 PRODUCER = "ipu_bridge"  # the producer_name of a lowered model
@@ -113,6 +114,20 @@ class Sweep(Context):
             if not problems:
                 raise Refusal("it needs the result of a node that cannot be compiled") from None
             raise Refusal(problems[0].cause, problems[0].way_out) from None
+
+    @contextlib.contextmanager
+    def attempt(self, body: ir.Graph, trips: Trips) -> Iterator[None]:
+        outer, known = (self.graph, self.trips), len(self._problems)
+        self.graph, self.trips = body, trips
+        try:
+            yield
+        except _Abandoned:
+            if self._visits > MAX_NODES:
+                raise
+            del self._problems[known:]
+            raise Refusal("its body cannot be lowered once for all trips") from None
+        finally:
+            self.graph, self.trips = outer
 
     def _inline(self, body: ir.Graph, inputs: Sequence[Item], scope: _Scope) -> list[Item]:
         if scope.depth >= _MAX_DEPTH:

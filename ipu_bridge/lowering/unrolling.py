@@ -22,11 +22,15 @@ def too_long(trips: str, limit: int) -> Refusal:
     )
 
 
-def keeps_going(body: ir.Graph) -> bool:
-    """Whether the condition that a Loop's body gives is true, or the one that it was given."""
-    value: ir.Value | None = body.outputs[0]
+def copied_from(value: ir.Value | None) -> ir.Value | None:
     while value is not None and (node := value.producer()) and node.op_type == "Identity":
         value = node.inputs[0]
+    return value
+
+
+def keeps_going(body: ir.Graph) -> bool:
+    """Whether the condition that a Loop's body gives is true, or the one that it was given."""
+    value = copied_from(body.outputs[0])
     if value is None or value is body.inputs[1]:
         return value is not None
     tensor = ir.convenience.get_const_tensor(value)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from ipu_bridge.dialect.loops import body_of, carried_pairs, most_trips
 from ipu_bridge.dialect.operators import OPERATORS, KernelKind
 from ipu_bridge.dialect.values import attributes, dims, dtype, operands
 
@@ -101,7 +102,9 @@ Kernel = Product | Map | Reduction | Pool | Lookup | Sorting | Loop
 def distinct(kernels: Sequence[Kernel]) -> dict[Kernel, None]:
     """Each different kernel once. A loop is replaced by the kernels in its body."""
     return dict.fromkeys(
-        k for outer in kernels for k in (outer.body if isinstance(outer, Loop) else [outer])
+        k
+        for outer in kernels
+        for k in (distinct(outer.body) if isinstance(outer, Loop) else [outer])
     )
 
 
@@ -129,6 +132,8 @@ def forward_kernels(node: ir.Node) -> list[Kernel]:
             return [product, *(_map("Add", y, bias, y) for bias in inputs[2:])]
         case KernelKind.RECURRENT:
             return [Loop(tuple(_time_step(node)), dims(x)[0])]
+        case KernelKind.LOOP:
+            return [Loop(tuple(_trip(node)), most_trips(node))]
         case KernelKind.REDUCTION | KernelKind.SCAN:
             return [Reduction(size(x), size(y), itemsize)]
         case KernelKind.POOL:
@@ -254,3 +259,10 @@ def _time_step(node: ir.Node) -> list[Kernel]:
     product = Product(1, batch, features + hidden, width // cell.products, itemsize)
     gate = Map("Gate", batch * hidden, 3 * batch * hidden * itemsize, functions=1)
     return [*[product] * cell.products, *[gate] * cell.maps]
+
+
+def _trip(loop: ir.Node) -> list[Kernel]:
+    """PopART copies each of the body's outputs out, and each carried value back in."""
+    body = body_of(loop)
+    copies = [_map("Copy", value, value) for value in (*body.outputs, *carried_pairs(loop))]
+    return [*(kernel for node in body for kernel in forward_kernels(node)), *copies]

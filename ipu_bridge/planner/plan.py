@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ipu_bridge.autodiff.backward import Backward
 from ipu_bridge.base.options import Options
+from ipu_bridge.dialect.loops import bodies_in
 from ipu_bridge.dialect.operators import PRODUCTS
 from ipu_bridge.dialect.values import dims, origins
 from ipu_bridge.planner.constants import Constants, fitted_constants, measured_errors
@@ -71,21 +72,26 @@ class Plan:
 
     def place(self) -> None:
         """Write the plan as PopART's node attributes, with the nodes in the planned order."""
-        options, order = self.options, []
+        order = []
         for index, stage in enumerate(self.stages):
             for node in (step.node for step in stage.steps if not step.is_backward):
                 order.append(node)
-                if len(self.stages) > 1:
-                    node.attributes.add(ir.AttrInt64("__ipu_number", index))
-                    node.attributes.add(ir.AttrInt64("__pipeline_stage", index))
-                if node.op_type in PRODUCTS:
-                    if options.partials != Options.partials:
-                        node.attributes.add(ir.AttrString("__partials_type", options.partials))
-                    share = options.available_memory_proportion
-                    if share != Options.available_memory_proportion:
-                        node.attributes.add(ir.AttrFloat32("__available_memory", share))
+                for each in (node, *(inner for body in bodies_in(node) for inner in body)):
+                    self._annotate(each, index)
         if order != list(self._graph):
             self._graph.extend(order)  # a node that is already in the graph moves
+
+    def _annotate(self, node: ir.Node, ipu: int) -> None:
+        options = self.options
+        if len(self.stages) > 1:
+            node.attributes.add(ir.AttrInt64("__ipu_number", ipu))
+            node.attributes.add(ir.AttrInt64("__pipeline_stage", ipu))
+        if node.op_type in PRODUCTS:
+            if options.partials != Options.partials:
+                node.attributes.add(ir.AttrString("__partials_type", options.partials))
+            share = options.available_memory_proportion
+            if share != Options.available_memory_proportion:
+                node.attributes.add(ir.AttrFloat32("__available_memory", share))
 
     def report(self, constants: Constants | None = None) -> Report:
         model = CostModel(self._machine, constants) if constants else self._model

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ipu_bridge.autodiff.backward import Backward, Part
 from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.loops import bodies_in, body_of
 from ipu_bridge.dialect.operators import OPERATORS, STATIC_FLOATS, STATIC_INTS, KernelKind
 from ipu_bridge.dialect.values import is_trainable, operands
 from ipu_bridge.planner.kernels import (
@@ -79,16 +80,16 @@ class Steps:
 
     def _step(self, node: ir.Node, owner: ir.Node, kernels: Sequence[Kernel]) -> Step:
         operator = OPERATORS[node.op_type]
-        data = [
-            v
-            for i, v in enumerate(node.inputs)
-            if v and operator.role(i) not in (STATIC_INTS, STATIC_FLOATS)
-        ]
+        data = _on_device(node)
+        inner = (v for body in bodies_in(node) for each in body for v in _on_device(each))
+        data += [value for value in inner if value.const_value is not None]
         reads, is_backward = self._read(data), node is not owner
         if not kernels:
             self._buffers.update(dict.fromkeys(node.outputs, reads[0]))
             return Step(owner, (), reads, (), (), is_backward)
         writes = self._read(node.outputs)
+        if operator.kernel is KernelKind.LOOP:
+            writes.append(Buffer(f"{writes[0].name} (loop body)", _body_bytes(node)))
         in_place = data if operator.in_place else []
         whole = [b for v in in_place if (b := self._buffer(v)).size == nbytes(v) == writes[0].size]
         return Step(owner, kernels, reads, writes, whole, is_backward)
@@ -146,3 +147,22 @@ class Steps:
             [b for b in in_place if b.size == writes[0].size],
             True,
         )
+
+
+def _on_device(node: ir.Node) -> list[ir.Value]:
+    role = OPERATORS[node.op_type].role
+    return [
+        v for i, v in enumerate(node.inputs) if v and role(i) not in (STATIC_INTS, STATIC_FLOATS)
+    ]
+
+
+def _body_bytes(loop: ir.Node) -> int:
+    """The body's own copies of its inputs and outputs, and the peak of its other values."""
+    body = body_of(loop)
+    steps = Steps(body)
+    live, peak = set(steps.outputs), 0
+    for step in reversed(steps.forward):
+        live.update(step.reads, step.writes)
+        peak = max(peak, sum(b.size for b in live.difference(steps.inputs) if not b.is_weight))
+        live.difference_update(step.writes)
+    return peak + sum(map(nbytes, (*body.inputs, *body.outputs)))

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.dtypes import I32, Array
 from ipu_bridge.base.tensors import IArray
+from ipu_bridge.dialect.loops import body_of, carried_count, may_end_early, most_trips
 from ipu_bridge.dialect.operators import INDICES, OPERATORS
 from ipu_bridge.dialect.operators.record import Family
 from ipu_bridge.dialect.traversal import run_time_leaves
@@ -35,6 +36,7 @@ class _HostNode(NamedTuple):
     uses: list[_Use]
     compute: Callable[..., Any] | None  # None if only its indices are checked
     attrs: dict[str, Any]
+    body: list[_HostNode]  # of a Loop
 
 
 def with_index_checks(segment: Segment, step: Step) -> Step:
@@ -45,8 +47,7 @@ def with_index_checks(segment: Segment, step: Step) -> Step:
         return step
     shapes, count = list(map(dims, values)), segment.micro_batches
     names = [spec.name for spec in segment.ports.inputs if not spec.is_empty]
-    read = (value for host in nodes if host.compute for value in operands(host.node))
-    constants = {value: data for value in read if (data := constant(value)) is not None}
+    constants = _constants(nodes)
 
     def checked_step(inputs: Sequence[IArray]) -> list[Array]:
         for arrays in micro_batches(inputs, shapes, count):
@@ -59,6 +60,27 @@ def with_index_checks(segment: Segment, step: Step) -> Step:
         return step(inputs)
 
     return checked_step
+
+
+def _constants(nodes: Sequence[_HostNode]) -> dict[ir.Value, Array]:
+    read = (value for host in nodes if host.compute for value in operands(host.node))
+    return {value: data for value in read if (data := constant(value)) is not None}
+
+
+def _captured(loop: ir.Node) -> dict[ir.Value, ir.Value]:
+    """The outer value that each of the body's last inputs stands for."""
+    own = 2 + carried_count(loop)
+    return dict(zip(body_of(loop).inputs[own:], operands(loop)[own:], strict=True))
+
+
+def _host_body(loop: ir.Node, on_host: set[ir.Value]) -> list[_HostNode]:
+    """The nodes of a body whose indices follow from the inputs and the trip's number."""
+    if may_end_early(loop):  # a trip that is not taken may have any index
+        return []
+    body, given = body_of(loop), [x for x, outer in _captured(loop).items() if outer in on_host]
+    nodes = _host_nodes(body, [body.inputs[0], *given])
+    read = (v for host in nodes for use in host.uses for v in run_time_leaves(use.indices))
+    return nodes if any(host.body for host in nodes) or set(given).intersection(read) else []
 
 
 def _host_nodes(graph: ir.Graph, inputs: Sequence[ir.Value]) -> list[_HostNode]:
@@ -80,14 +102,16 @@ def _host_nodes(graph: ir.Graph, inputs: Sequence[ir.Value]) -> list[_HostNode]:
         compute = operator.numpy if is_known and (gives_integers or is_view) else None
         if compute:
             on_host.update(node.outputs)
-        candidates.append((node, uses, compute))
+        body = _host_body(node, on_host) if node.op_type == "Loop" else []
+        candidates.append((node, uses, compute, body))
     needed: set[ir.Value] = set()
     found = []
-    for node, uses, compute in reversed(candidates):
+    for node, uses, compute, body in reversed(candidates):
         is_needed = not needed.isdisjoint(node.outputs)
-        if is_needed or uses:
-            needed.update(operands(node) if is_needed else (use.indices for use in uses))
-            found.append(_HostNode(node, uses, compute if is_needed else None, attributes(node)))
+        if is_needed or uses or body:
+            needed.update(operands(node) if is_needed or body else (use.indices for use in uses))
+            computes = compute if is_needed else None
+            found.append(_HostNode(node, uses, computes, attributes(node), body))
     return found[::-1]
 
 
@@ -99,7 +123,9 @@ def _indexed_size(node: ir.Node) -> int:
 def _first_fault(
     nodes: Sequence[_HostNode], known: dict[ir.Value, Array]
 ) -> tuple[ir.Node, _Use] | None:
-    for node, uses, compute, attrs in nodes:
+    for node, uses, compute, attrs, body in nodes:
+        if body and (fault := _fault_in_trips(node, body, known)):
+            return fault
         for use in uses:
             indices = known.get(use.indices)
             if indices is not None and (indices.min() < 0 or indices.max() >= use.size):
@@ -113,6 +139,21 @@ def _first_fault(
             results = results if isinstance(results, list) else [results]
             for value, result in zip(node.outputs, results, strict=True):
                 known[value] = np.asarray(result).astype(dtype(value), copy=False)
+    return None
+
+
+def _fault_in_trips(
+    loop: ir.Node, nodes: Sequence[_HostNode], known: dict[ir.Value, Array]
+) -> tuple[ir.Node, _Use] | None:
+    """The fault is given with an outer value that its indices come from."""
+    captured, number = _captured(loop), body_of(loop).inputs[0]
+    given = _constants(nodes) | {x: known[v] for x, v in captured.items() if v in known}
+    for trip in range(most_trips(loop)):
+        if fault := _first_fault(nodes, given | {number: np.array(trip, I32)}):
+            node, use = fault
+            leaves = run_time_leaves(use.indices)
+            source = next((v for x, v in captured.items() if x in leaves), use.indices)
+            return node, _Use(source, use.size)
     return None
 
 

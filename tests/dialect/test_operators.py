@@ -101,7 +101,9 @@ def test_no_field_of_a_record_has_a_default():
         assert field.default is field.default_factory is dataclasses.MISSING, field.name
 
 
-@pytest.mark.parametrize("op_type", OPERATORS)
+@pytest.mark.parametrize(
+    "op_type", sorted(OPERATORS.keys() - {"Loop"})
+)  # see lowering/test_loops.py
 def test_an_operator_has_a_gradient_rule_or_says_why_not_and_has_a_cost(op_type):
     (graph, node), gradient = example(op_type), OPERATORS[op_type].gradient
     y = node.outputs[0]

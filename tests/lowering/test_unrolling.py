@@ -5,8 +5,14 @@ import pytest
 
 import ipu_bridge
 from ipu_bridge.lowering import registry
+from ipu_bridge.lowering.rules import control_flow
 from ipu_bridge.lowering.sweep import Sweep
 from tests.support import assert_matches, normal, parse
+
+
+@pytest.fixture(autouse=True)
+def unrolled_as_in_training(monkeypatch):
+    monkeypatch.setattr(control_flow, "_may_roll", lambda *_: False)
 
 
 def counted(level, inner, count):

@@ -13,7 +13,15 @@ from typing import Any
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import I64, Dims, DType
-from ipu_bridge.dialect.operators import elementwise, images, movement, norms, products, reductions
+from ipu_bridge.dialect.operators import (
+    control,
+    elementwise,
+    images,
+    movement,
+    norms,
+    products,
+    reductions,
+)
 from ipu_bridge.dialect.operators.record import (
     CONDITION,
     DATA,
@@ -76,6 +84,7 @@ OPERATORS: Mapping[str, Operator] = {
     **products.OPERATORS,
     **images.OPERATORS,
     **norms.OPERATORS,
+    **control.OPERATORS,
 }
 
 
@@ -114,6 +123,9 @@ def infer(
 ) -> list[tuple[DType, Dims]]:
     """The dtype and shape of each result."""
     operator = OPERATORS[op_type]
+    if operator.kernel is KernelKind.LOOP:
+        shapes: Any = operator.shapes(*inputs, **attrs)
+        return list(zip(map(dtype, attrs["body"].outputs[1:]), shapes, strict=True))
     elements = {dtype(v) for i, v in enumerate(inputs) if v and operator.role(i) == DATA}
     if len(elements) != 1:
         raise Refusal(f"its operands mix the dtypes {', '.join(sorted(map(str, elements)))}")

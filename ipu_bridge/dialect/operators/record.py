@@ -63,6 +63,7 @@ class KernelKind(enum.Enum):
     POOL = enum.auto()
     RESIZE = enum.auto()  # a view, unless it interpolates
     RECURRENT = enum.auto()
+    LOOP = enum.auto()  # the kernels of its body, once for each trip
 
 
 class Results(enum.Enum):

@@ -32,9 +32,11 @@ def merge_duplicates(graph: ir.Graph) -> None:
                     merged[value] = constants.setdefault((data.dtype, data.shape, content), value)
                 if merged[value] is not value:
                     node.replace_input_with(index, merged[value])
+        if not OPERATORS[node.op_type].pure:
+            continue
         attributes = sorted((name, repr(a.value)) for name, a in node.attributes.items())
         key = (node.op_type, tuple(node.inputs), tuple(attributes), is_pinned(node))
         first = nodes.setdefault(key, node)
-        if first is not node and OPERATORS[node.op_type].pure:
+        if first is not node:
             add_origins(first, origins(node))
             replace_node(node, first.outputs)

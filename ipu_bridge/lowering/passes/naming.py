@@ -11,6 +11,7 @@ from ipu_bridge.base.dtypes import DEVICE_DTYPES
 from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.layers import Layer
+from ipu_bridge.dialect.loops import with_bodies
 from ipu_bridge.dialect.marks import Origin
 from ipu_bridge.dialect.names import UniqueNames
 from ipu_bridge.dialect.operators import RESERVED_NAME_PARTS
@@ -21,12 +22,16 @@ from ipu_bridge.lowering.passes.half import feeding_only_softmax
 def finalize_names(graph: ir.Graph, outputs: Sequence[str]) -> None:
     """Name every value and node, keeping the source's names where PopART allows them."""
     _give_outputs_their_own_nodes(graph, outputs)
+    _, *bodies = with_bodies(graph)
+    for body in bodies:
+        _give_outputs_their_own_nodes(body, ["carried"] * len(body.outputs))
+    nodes = [node for scope in (graph, *bodies) for node in scope]
     preferred = {value: value.name or "input" for value in graph.inputs}
     preferred.update(zip(graph.outputs, outputs, strict=True))
     constants = dict.fromkeys(
-        v for node in graph for v in operands(node) if v.const_value is not None
+        v for node in nodes for v in operands(node) if v.const_value is not None
     )
-    results = [(node, value) for node in graph for value in node.outputs if value not in preferred]
+    results = [(node, value) for node in nodes for value in node.outputs if value not in preferred]
     # Source names are assigned first, so that a generated name never displaces one.
     preferred.update((value, value.name) for value in constants if value.name)
     preferred.update((value, source_names(value)[0]) for _, value in results if source_names(value))
@@ -34,6 +39,7 @@ def finalize_names(graph: ir.Graph, outputs: Sequence[str]) -> None:
         preferred.setdefault(value, f"{origins(node)[0].name}/{node.op_type}")
     for value in constants:
         preferred.setdefault(value, "constant")
+    preferred.update((value, "body_input") for body in bodies for value in body.inputs)
 
     value_name, node_name = UniqueNames(), UniqueNames()
     for value, name in preferred.items():
@@ -41,9 +47,10 @@ def finalize_names(graph: ir.Graph, outputs: Sequence[str]) -> None:
         value.name = value_name(re.sub("_+", ".", name) if reserved else name)
     for value in constants:
         graph.register_initializer(value)
-    for node in graph:
+    for node in nodes:
         node.name = node_name(origins(node)[0].name or node.op_type)
-    marks.BUILDER_CONSTANTS.remove(graph)
+    for scope in (graph, *bodies):
+        marks.BUILDER_CONSTANTS.remove(scope)
 
 
 def locate_layers(graph: ir.Graph, layers: Sequence[Layer]) -> tuple[Layer, ...]:

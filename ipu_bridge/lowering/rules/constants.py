@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import BF16, F32, I64, Array
-from ipu_bridge.dialect.values import dims, dtype
+from ipu_bridge.dialect.values import constant, dims, dtype
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, Item, rule
+from ipu_bridge.lowering.rules.counted import moving_range
 
 
 @rule("Constant")
@@ -62,6 +63,9 @@ def constant_of_shape(g: Context, shape: ir.Value, *, value: Array | None = None
 def range_(
     g: Context, start: ir.Value, limit: ir.Value, delta: ir.Value, *, stash_type: int = 1
 ) -> ir.Value:
+    moves = constant(start) is None or constant(limit) is None
+    if moves and (numbers := moving_range(g, start, limit, g.number(delta, "delta"))):
+        return numbers
     first, last, step = g.number(start, "start"), g.number(limit, "limit"), g.number(delta, "delta")
     if step == 0:
         raise Refusal("its step is zero")

@@ -1,7 +1,8 @@
-"""Branches and loops, resolved while compiling.
+"""Branches and loops.
 
-PopART's own Loop and Scan have no gradient and hide their bodies from the planner, so loops are
-unrolled. What depends on the data is computed both ways and chosen with Where.
+A branch that depends on the data is computed both ways and chosen with Where. A long loop, or one
+that only a counter in its condition bounds, becomes PopART's Loop. Other loops are unrolled, and so
+are all in training, because Loop has no gradient.
 """
 
 from __future__ import annotations
@@ -10,18 +11,20 @@ import itertools
 from collections.abc import Sequence
 from typing import cast
 
+import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.base.dtypes import BOOL, I64
+from ipu_bridge.base.dtypes import BOOL, I32, I64
 from ipu_bridge.dialect import traversal
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.operators import INDICES, OPERATORS
-from ipu_bridge.dialect.values import constant, dims, dtype
+from ipu_bridge.dialect.values import constant, dims, dtype, scalar
 from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering import schemas
 from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, rule
+from ipu_bridge.lowering.rolling import is_flag, roll
 from ipu_bridge.lowering.rules.layout import stack, unstack
-from ipu_bridge.lowering.unrolling import keeps_going, loops_in, too_long
+from ipu_bridge.lowering.unrolling import copied_from, keeps_going, loops_in, too_long
 
 _MOST_TRIPS_COUNTED = 2_000
 
@@ -50,8 +53,10 @@ def _select(g: Context, condition: ir.Value, a: Item, b: Item) -> Item:
         return a
     if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
         return tensors([_select(g, condition, *pair) for pair in zip(a, b, strict=True)])
-    if isinstance(a, ir.Value) and isinstance(b, ir.Value) and dims(a) == dims(b):
-        return g.where(condition, a, b)
+    if isinstance(a, ir.Value) and isinstance(b, ir.Value):
+        are_flags_of_a_loop = g.trips is not None and is_flag(a) and is_flag(b)
+        if dims(a) == dims(b) or are_flags_of_a_loop:
+            return g.where(condition, a, b)
     choice = f"{_described(a)} and {_described(b)}"
     raise NeedsConstant(condition, f"condition, which chooses between {choice},")
 
@@ -69,6 +74,9 @@ def _call_if(g: Context, taken: ir.Value, body: ir.Graph, inputs: Sequence[Item]
     last = g.graph[-1] if len(g.graph) else None
     results, guard = g.call(body, inputs), Builder(g.graph)
     for node in list(itertools.takewhile(lambda node: node is not last, reversed(g.graph))):
+        if node.op_type == "Loop":
+            guard.move_before(node)
+            node.replace_input_with(1, guard.op("And", taken, node.inputs[1]))
         for index, value in enumerate(node.inputs):
             if value is None or constant(value) is not None or dtype(value).kind == "f":
                 continue
@@ -84,7 +92,14 @@ def if_(
     g: Context, condition: ir.Value, *, then_branch: ir.Graph, else_branch: ir.Graph
 ) -> tuple[Item, ...]:
     condition = g.reshape(condition, [])
-    if (known := constant(condition)) is not None:
+    known = constant(condition)
+    if (
+        known is None
+        and g.trips
+        and any(isinstance(y.type, ir.SequenceType) for y in then_branch.outputs)
+    ):
+        known = g.trips.same_in_all(np.asarray, condition)  # Where cannot choose between lengths
+    if known is not None:
         return tuple(g.call(then_branch if known else else_branch, []))
     if_true = _call_if(g, condition, then_branch, [])
     if_false = _call_if(g, g.op("Not", condition), else_branch, [])
@@ -102,10 +117,34 @@ def loop(
 ) -> tuple[Item, ...]:
     """As in ONNX Runtime, the body's condition counts even if the node is given none."""
     limit = None if count is None else int(g.number(count, "trip count"))
+    condition = condition or g.const(True, BOOL)
+    never_runs = (limit is not None and limit < 1) or scalar(condition) == 0
+    if not never_runs and _may_roll(g, body, limit):
+        shape = dims(condition)
+
+        def trip(number: ir.Value, going: ir.Value, state: list[Item]) -> list[Item]:
+            return g.call(body, [_as_declared(g, body, number), g.reshape(going, shape), *state])
+
+        pairs = zip(body.inputs[2:], body.outputs[1:], strict=False)
+        same = [before is copied_from(after) for before, after in pairs]
+        most = _most_trips(body)
+        if results := roll(g, trip, limit, condition, initial, unchanged=same, most_unrolled=most):
+            return tuple(results)
+    return _unrolled(g, body, limit, condition, initial)
+
+
+def _may_roll(g: Context, body: ir.Graph, trips: int | None) -> bool:
+    if g.training is not None:
+        return False
+    return trips is None or trips > _most_trips(body) or not g.unrolls(trips)
+
+
+def _unrolled(
+    g: Context, body: ir.Graph, limit: int | None, condition: ir.Value, initial: Sequence[Item]
+) -> tuple[Item, ...]:
     most, carried = _most_trips(body), len(initial)
     endless = limit is None or limit > most
     scanned = range(carried, len(body.outputs) - 1)
-    condition = condition or g.const(True, BOOL)
     running = g.reshape(condition, [])  # whether every condition so far has held
     state, results, rows = list(initial), list(initial), []
     sure_trips = _sure_trips(g, body, limit, condition, state)
@@ -177,9 +216,15 @@ def _is_constant(item: Item) -> bool:
 
 
 def _trip_number(g: Context, body: ir.Graph, trip: int) -> ir.Value:
-    """The iteration number: a scalar, unless the body declares a vector of one element."""
-    declared = body.inputs[0].shape
-    return g.const([trip] if declared is not None and len(declared) == 1 else trip, I64)
+    return _as_declared(g, body, g.const(trip, I64))
+
+
+def _as_declared(g: Context, body: ir.Graph, number: ir.Value) -> ir.Value:
+    """A trip's number is an int64 scalar, unless the body declares a vector or, as ours, int32."""
+    declared = body.inputs[0]
+    number = g.cast(number, I32 if declared.dtype == ir.DataType.INT32 else I64)
+    is_vector = declared.shape is not None and len(declared.shape) == 1
+    return g.reshape(number, [1]) if is_vector else number
 
 
 def _can_stop(body: ir.Graph) -> bool:
@@ -218,6 +263,17 @@ def scan(
     lengths = sorted({dims(x)[axis] for x, axis in scanned})
     if len(lengths) > 1:
         raise Refusal(f"it scans axes of different sizes, {lengths}")
+    axes = scan_output_axes or [0] * len(declared)
+    # Opset 8 calls this rule for each row, and the node's results are then not these.
+    if g.opset > 8 and lengths[0] and _may_roll(g, body, lengths[0]):
+        results = _rolled_scan(g, body, state, scanned, scan_input_directions)
+        if results is not None:
+            flags = scan_output_directions or [0] * len(declared)
+            for index, (axis, backwards) in enumerate(zip(axes, flags, strict=True), carried):
+                if isinstance(y := results[index], ir.Value):
+                    y = g.slice(y, {0: slice(None, None, -1 if backwards else 1)})
+                    results[index] = g.move_axis(y, 0, axis)
+            return cast(tuple[ir.Value, ...], tuple(results))
     need_unrollable(body, lengths[0])
     columns = _directed([unstack(g, x, axis) for x, axis in scanned], scan_input_directions)
     rows = []
@@ -230,8 +286,29 @@ def scan(
     columns = _directed(
         [[row[i] for row in rows] for i in range(len(declared))], scan_output_directions
     )
-    stacks = zip(columns, declared, scan_output_axes or [0] * len(declared), strict=True)
+    stacks = zip(columns, declared, axes, strict=True)
     return (*state, *(_stacked(g, *each) for each in stacks))
+
+
+def _rolled_scan(
+    g: Context,
+    body: ir.Graph,
+    initial: Sequence[ir.Value],
+    scanned: Sequence[tuple[ir.Value, int]],
+    directions: Sequence[int] | None,
+) -> list[Item] | None:
+    length = dims(scanned[0][0])[scanned[0][1]]
+
+    def trip(number: ir.Value, going: ir.Value, state: list[Item]) -> list[Item]:
+        elements = [
+            g.gather(x, g.sub(length - 1, number) if backwards else number, axis)
+            for (x, axis), backwards in zip(scanned, directions or [0] * len(scanned), strict=True)
+        ]
+        return [going, *g.call(body, [*state, *elements])]
+
+    same = [body.inputs[i] is copied_from(body.outputs[i]) for i in range(len(initial))]
+    yes, most = g.const(True, BOOL), _most_trips(body)
+    return roll(g, trip, length, yes, initial, unchanged=same, most_unrolled=most)
 
 
 def _directed(columns: list[list[ir.Value]], flags: Sequence[int] | None) -> list[list[ir.Value]]:

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ipu_bridge.dialect.builder import Builder, wrap_axis
-from ipu_bridge.dialect.values import dims, rank
+from ipu_bridge.dialect.values import constant, dims, rank
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.registry import Context, rule
+from ipu_bridge.lowering.rules.counted import moving_slice
 
 # An operand in newer opsets, an attribute in older ones.
 Ints = ir.Value | Sequence[int]
@@ -117,9 +118,14 @@ def slice_(
     axes: Ints | None = None,
     steps: Ints | None = None,
 ) -> ir.Value:
+    count = math.prod(dims(starts)) if isinstance(starts, ir.Value) else len(starts)
+    chosen = distinct_axes(g.ints(axes or range(count), "axes"), rank(x))
+    strides = g.ints(steps or [1] * count, "step")
+    if isinstance(starts, ir.Value) and isinstance(ends, ir.Value):
+        moves = constant(starts) is None or constant(ends) is None
+        if moves and (part := moving_slice(g, x, starts, ends, chosen, strides)):
+            return part
     firsts, lasts = g.ints(starts, "start"), g.ints(ends, "end")
-    chosen = distinct_axes(g.ints(axes or range(len(firsts)), "axes"), rank(x))
-    strides = g.ints(steps or [1] * len(firsts), "step")
     bounds = zip(chosen, firsts, lasts, strides, strict=True)
     return g.slice(x, {axis: _python_slice(dims(x)[axis], *rest) for axis, *rest in bounds})
 

@@ -8,6 +8,7 @@ from ipu_bridge.base.dtypes import BOOL, I64
 from ipu_bridge.dialect.builder import wrap_axis
 from ipu_bridge.dialect.values import constant, dims, rank
 from ipu_bridge.errors import Refusal
+from ipu_bridge.lowering.growing import GrowingSequence
 from ipu_bridge.lowering.registry import Context, Item, rule
 from ipu_bridge.lowering.rules.control_flow import need_unrollable, tensors
 from ipu_bridge.lowering.rules.indexing import take
@@ -36,11 +37,13 @@ def sequence_construct(g: Context, *items: ir.Value) -> Tensors:
 
 @rule("SequenceLength")
 def sequence_length(g: Context, items: Tensors) -> ir.Value:
-    return g.const(len(items), I64)
+    return items.length(g) if isinstance(items, GrowingSequence) else g.const(len(items), I64)
 
 
 @rule("SequenceAt")
 def sequence_at(g: Context, items: Tensors, position: ir.Value) -> ir.Value:
+    if isinstance(items, GrowingSequence):
+        return items.at(g, position)
     if constant(position) is None and len({dims(item) for item in items}) == 1:
         return take(g, stack(g, items, 0), g.reshape(position, []), 0)
     return items[_position(g, items, position, last=len(items) - 1)]
@@ -50,6 +53,8 @@ def sequence_at(g: Context, items: Tensors, position: ir.Value) -> ir.Value:
 def sequence_insert(
     g: Context, items: Tensors, item: ir.Value, position: ir.Value | None = None
 ) -> Tensors:
+    if isinstance(items, GrowingSequence):
+        return items.inserted(g, item, position)
     index = _position(g, items, position or len(items), last=len(items))
     return [*items[:index], item, *items[index:]]
 

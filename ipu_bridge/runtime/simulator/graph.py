@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
-import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array, DType
@@ -66,10 +65,9 @@ class SimulatedGraph:
 
     def add_graph(self, graph: ir.Graph) -> None:
         """Add its nodes, and watch the integers that were narrowed in it."""
+        self.translation.wide_operations = wide_operations(graph)
         self.add(graph)
-        for operation, given in wide_operations(graph):
-            exact = self.translation.exact_result(operation, given)
-            self._watch.must_fit(operation.layer, exact, np.dtype(operation.dtype))
+        self.translation.watch_wide_operations(None)
 
     def load(self) -> None:
         self._own = len(self.results) + len(self.updates)

@@ -8,6 +8,7 @@ The kernels that round more than once are in `kernels`.
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +18,7 @@ import onnx_ir as ir
 
 from ipu_bridge import _native
 from ipu_bridge.base.dtypes import F16, F32, F64, I32, I64, Array, DType
+from ipu_bridge.dialect.loops import body_of, carried_count, may_end_early
 from ipu_bridge.dialect.marks import WideOperation
 from ipu_bridge.dialect.meanings import write_standard
 from ipu_bridge.dialect.operators import DATA, INDICES, MATRIX_PRODUCTS, OPERATORS, operators_where
@@ -57,6 +59,8 @@ class Translation:
         self.out = self._rounding.out
         self._names: dict[ir.Value, str] = {}
         self._maybe_infinite: set[ir.Value] = set()
+        # Those that are still to be watched, with their operands.
+        self.wide_operations: list[tuple[WideOperation, list[ir.Value | Array]]] = []
 
     def input(self, value: ir.Value) -> str:
         name = self.out.input(dtype(value), dims(value))
@@ -78,6 +82,9 @@ class Translation:
         origin, operator = origins(node)[0], OPERATORS[node.op_type]
         self.out.label = f"{origin.op_type} {origin.name!r}"
         inputs = ["" if value is None else self._name(value) for value in node.inputs]
+        if node.op_type == "Loop":
+            self._loop(node, inputs)
+            return
         for index, value in enumerate(node.inputs):
             if value is not None and operator.role(index) == INDICES and constant(value) is None:
                 inputs[index] = self._refusing_negatives(inputs[index])
@@ -94,7 +101,55 @@ class Translation:
             if dtype(value) == F16:
                 self._rounding.written(value, self._names[value])
 
-    def exact_result(self, operation: WideOperation, given: Sequence[ir.Value | Array]) -> str:
+    def _loop(self, node: ir.Node, inputs: list[str]) -> None:
+        """What is measured in the body is carried from trip to trip, to be seen outside."""
+        out, body, own = self.out, body_of(node), 2 + carried_count(node)
+        earlier, measured = self._rounding.measurements(), list[str]()
+
+        def write_body(names: list[str]) -> tuple[list[str], list[str]]:
+            given = [out.cast(names[0], I32), *names[1:], *inputs[own:]]
+            self._names.update(zip(body.inputs, given, strict=True))
+            self._maybe_infinite.update(body.inputs)
+            self._rounding.expect_body(list(body))
+            for inner in body:
+                self.node(inner)
+            self.watch_wide_operations(body)
+            joined, zeros = [], []
+            for name, (join, element, shape) in self._rounding.measurements().items():
+                if name not in earlier:
+                    measured.append(name)
+                    joined.append(out.op(join, out.body_input(element, shape), name))
+                    zeros.append(out.constant(np.zeros(shape, element)))
+            results = list(map(self._name, body.outputs))
+            return [*results[: own - 1], *joined, *results[own - 1 :]], zeros
+
+        types = [(I64, ()), *((_held_as(dtype(v)), dims(v)) for v in body.inputs[1:own])]
+        results = out.loop([out.cast(inputs[0], I64), *inputs[1:own]], types, write_body)
+        self._rounding.rename({name: results.pop(own - 2) for name in measured})
+        for index, (value, name) in enumerate(zip(node.outputs, results, strict=True)):
+            is_short_stack = index >= own - 2 and may_end_early(node)
+            self._names[value] = self._filled_up(name, value) if is_short_stack else name
+        self._maybe_infinite.update(node.outputs)
+
+    def _filled_up(self, stack: str, value: ir.Value) -> str:
+        """PopART's stack has a row for every trip, whether or not it was taken."""
+        out, zeros = self.out, np.zeros(math.prod(dims(value)), _held_as(dtype(value)))
+        long = out.op("Concat", out.reshape(stack, [-1]), out.constant(zeros), axis=0)
+        cut = out.op("Slice", long, out.ints([0]), out.ints([zeros.size]))
+        return out.reshape(cut, dims(value))
+
+    def watch_wide_operations(self, body: ir.Graph | None) -> None:
+        """Watch the operations in a loop's body, or with None, all that remain."""
+        remaining = []
+        for operation, given in self.wide_operations:
+            if body is None or any(isinstance(x, ir.Value) and x.graph is body for x in given):
+                exact = self._exact_result(operation, given)
+                self._rounding.must_fit(operation.layer, exact, np.dtype(operation.dtype))
+            else:
+                remaining.append((operation, given))
+        self.wide_operations = remaining
+
+    def _exact_result(self, operation: WideOperation, given: Sequence[ir.Value | Array]) -> str:
         """The result of a 64-bit integer operation in float64, where it does not wrap around."""
         out, role = self.out, OPERATORS[operation.op_type].role
         out.label = f"{operation.layer.op_type} {operation.layer.name!r}"

@@ -8,7 +8,7 @@ where they would vanish. Its run is then void, and is made again under a `Watch`
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from ipu_bridge.base.dtypes import F16, F32, F64, HALF_MAX, Array, DType
+from ipu_bridge.base.dtypes import F16, F32, F64, HALF_MAX, Array, Dims, DType
 from ipu_bridge.dialect.marks import Origin
 from ipu_bridge.dialect.standard import StandardGraph
 from ipu_bridge.dialect.values import dtype, origins
@@ -87,6 +87,19 @@ class Rounding:
     def written(self, value: ir.Value, name: str) -> None:
         """Called for each finished result."""
 
+    def measurements(self) -> dict[str, tuple[str, DType, Dims]]:
+        """What was measured so far: for each, the operator that joins two trips', and its type."""
+        return {}
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Measurements in the body of a loop are replaced by those over all its trips."""
+
+    def expect_body(self, nodes: Sequence[ir.Node]) -> None:
+        """Called with the nodes of a loop's body, before they are written."""
+
+    def must_fit(self, layer: Origin, exact: str, element: DType) -> None:
+        """`exact` is an integer result computed in float64, which the device holds as `element`."""
+
 
 class _Limit(NamedTuple):
     """The range that a tensor should stay strictly inside."""
@@ -111,14 +124,32 @@ class Watch(Rounding):
 
     def expect(self, nodes: Sequence[ir.Node], are_gradients: bool) -> None:
         """Called with the nodes that are written next."""
-        self._harmless = masking_nodes(nodes) | {
+        self._harmless = set()
+        self._message = _GRADIENT_SATURATES if are_gradients else _SATURATES
+        self.expect_body(nodes)
+
+    def expect_body(self, nodes: Sequence[ir.Node]) -> None:
+        self._harmless |= masking_nodes(nodes) | {
             node
             for node in nodes
             if dtype(node.outputs[0]) == F16
             and node.op_type in _ROUNDED_ONCE
             and is_flattened(node.outputs[0])
         }
-        self._message = _GRADIENT_SATURATES if are_gradients else _SATURATES
+
+    def measurements(self) -> dict[str, tuple[str, DType, Dims]]:
+        return {
+            name: (join, element, (1,))
+            for element, limits in self._limits.items()
+            for limit in limits
+            for name, join in zip(limit.extremes, ("Min", "Max"), strict=True)
+        }
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        for limits in self._limits.values():
+            for index, limit in enumerate(limits):
+                low, high = (names.get(name, name) for name in limit.extremes)
+                limits[index] = limit._replace(extremes=(low, high))
 
     def saturated(
         self, node: ir.Node, name: str, truly_infinite: TrulyInfinite, is_step: bool = False
@@ -133,7 +164,6 @@ class Watch(Rounding):
         return self.clamped(name, truly_infinite)
 
     def must_fit(self, layer: Origin, exact: str, element: DType) -> None:
-        """`exact` is an integer result computed in float64, which the device holds as `element`."""
         held = np.iinfo(element)
         limit = _Limit(self._extremes(exact), held.min - 1, held.max + 1, _WRAPS, layer)
         self._limits.setdefault(F64, []).append(limit)
@@ -194,6 +224,13 @@ class Tripwire(Watch):
                 self._may_be_infinite.add(reader)
             elif value.uses() or value.is_graph_output() or value.index() == 0:
                 self._must_be_finite(name)
+
+    def measurements(self) -> dict[str, tuple[str, DType, Dims]]:
+        return super().measurements() | dict.fromkeys(self._sums, ("Add", F32, ()))
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        super().rename(names)
+        self._sums = [names.get(name, name) for name in self._sums]
 
     def outputs(self) -> list[str]:
         total = [self.out.output(self.out.op("Sum", *self._sums), F32, ())] if self._sums else []

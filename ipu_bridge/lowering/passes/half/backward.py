@@ -87,6 +87,9 @@ def _operand_uses(
 ) -> Iterator[tuple[ir.Value, Use]]:
     """`wanted` holds the uses for which the node's results need float32."""
     values = data_operands(node)
+    if node.op_type == "Loop":  # its body takes its operands for exact inputs
+        yield from ((value, _RANGE | Use.DIGITS) for value in values)
+        return
     if dtype(values[0]).kind != "f":
         return
     given, result = [estimates[value] for value in values], estimates[node.outputs[0]]

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import F16, F32, DType
 from ipu_bridge.dialect.broadcasts import converted
 from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.loops import body_of, carried_pairs, with_bodies
 from ipu_bridge.dialect.marks import Origin
 from ipu_bridge.dialect.operators import DATA, MOVEMENT, OPERATORS, SIDE_RESULTS
 from ipu_bridge.dialect.rewrite import rewrite
@@ -39,15 +40,22 @@ def choose_precision(
     of source nodes, and operator types of the source or the dialect. `state` names the output that
     feeds each input of the state.
     """
-    if not halve and not has_half(graph):
+    if not halve and not any(map(has_half, with_bodies(graph))):
         return
-    halve = halve and not is_half_source(graph)
-    kept = frozenset(keep)
-    given = {node for node in graph if _is_given_float32(node, kept, halve)}
     outputs: dict[str | int, ir.Value] = dict(zip(output_names, graph.outputs, strict=True))
     carried = {
         x: outputs[state[x.name]] for x in graph.inputs if x.name and state.get(x.name) in outputs
     }
+    _convert(graph, halve and not is_half_source(graph), frozenset(keep), carried)
+
+
+def _convert(
+    graph: ir.Graph, halve: bool, kept: frozenset[str], carried: Mapping[ir.Value, ir.Value]
+) -> None:
+    given = {node for node in graph if _is_given_float32(node, kept, halve)}
+    for loop in (node for node in graph if node.op_type == "Loop"):
+        _convert_body(loop, halve and loop not in given, kept)
+        given.add(loop)
     full = float32_nodes(graph, given, carried)
     conversion = _Conversion(full, _needed_in_float32(graph, full))
     half_outputs = [index for index, value in enumerate(graph.outputs) if dtype(value) == F16]
@@ -60,6 +68,25 @@ def choose_precision(
         producer = value.producer()
         g = Builder(graph, origins(producer) if producer else [Origin(value.name or "", "Cast")])
         graph.outputs[index] = g.cast(value, F16)
+
+
+def _convert_body(loop: ir.Node, halve: bool, kept: frozenset[str]) -> None:
+    """What enters and leaves the body keeps its dtype, so running totals are not rounded."""
+    body = body_of(loop)
+    inputs, outputs = list(map(dtype, body.inputs)), list(map(dtype, body.outputs))
+    _convert(body, halve and not is_half_source(body), kept, carried_pairs(loop))
+    g = Builder(body, origins(loop))
+    for index, element in enumerate(outputs):
+        body.outputs[index] = g.cast(body.outputs[index], element)
+    for value, element in zip(body.inputs, inputs, strict=True):
+        if (rounded := dtype(value)) != element:
+            uses = list(value.uses())
+            retype(value, element)
+            if uses:
+                g.move_before(body[0])
+                cast = g.cast(value, rounded)
+                for node, index in uses:
+                    node.replace_input_with(index, cast)
 
 
 def _is_given_float32(node: ir.Node, kept: frozenset[str], halve: bool) -> bool:
@@ -95,6 +122,12 @@ class _Conversion:
     def node(self, g: Builder, node: ir.Node) -> ir.Value | None:
         if node.op_type == "Cast":
             return self._cast(node)
+        if node.op_type == "Loop":
+            pairs = zip(operands(node), body_of(node).inputs, strict=True)
+            for index, (operand, taken) in enumerate(pairs):
+                if dtype(operand) != dtype(taken):
+                    node.replace_input_with(index, self._as(g, operand, dtype(taken)))
+            return None
         role = OPERATORS[node.op_type].role
         floats = {
             index: value

@@ -72,7 +72,7 @@ class Estimates:
         element = dtype(node.outputs[index])
         if POSITION_OUTPUTS.get(node.op_type) == index:
             return whole_numbers(0, dims(operands(node)[0])[attributes(node)["axis"]] - 1)
-        if element.kind == "b":
+        if element.kind == "b" or node.op_type == "Loop":
             return of_dtype(element)
         if index and node.op_type in _LAYERS:
             return ORDINARY

@@ -42,4 +42,5 @@ case(
     X,
     np.int64([5, 2, 0]),
 )
+case("long", lambda x: nn.RNN(nn.GRUCell(4, 3))(x), floats(2, 40, 4), free=(0, 1))
 case("projected", lambda x: nn.LSTM(4, 3, proj_size=2)(x), X, legacy=False)

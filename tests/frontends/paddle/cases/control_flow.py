@@ -54,3 +54,24 @@ def overwritten_operand(x):
 
 case("overwritten", overwritten, X)
 case("overwritten_operand", overwritten_operand, X)
+
+
+def doubling(x):
+    i = paddle.zeros([1], "int64")
+    while paddle.logical_and(i < 500, x.abs().sum() < 99):
+        x, i = x * 2, i + 1
+    return x, i
+
+
+def breaking(x):
+    i = paddle.zeros([1], "int64")
+    while i < 500:
+        x = x * 2
+        if x.abs().sum() > 99:
+            break
+        i = i + 1
+    return x, i
+
+
+for function in (doubling, breaking):
+    case(function.__name__, lambda x, f=function: paddle.jit.dy2static.Call(f)(x + 1), X)
