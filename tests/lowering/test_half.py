@@ -237,6 +237,20 @@ def test_a_log_mel_spectrogram_is_float32_and_the_network_after_it_half(spectrum
 # Whole numbers and coordinates.
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "f = Floor(x)  y = Sub(x, f)",
+        "f = Floor(x)  n = Add(f, one)  y = Sub(n, x)",
+        "i = Cast<to=7>(x)  f = Cast<to=1>(i)  y = Sub(x, f)",
+        "q = Div(x, seven)  f = Floor(q)  m = Mul(f, seven)  y = Sub(x, m)",
+    ],
+)
+def test_the_fraction_of_a_coordinate_keeps_its_digits(body):
+    feeds = {"x": np.float32([700.3, 901.76, 515.1])}
+    in_half(f"g (float[3] x) => (y) {{ {body} }}", feeds, one=1.0, seven=7.0)
+
+
 def test_an_index_computed_in_floats():
     text = """g (float[2] x, float[2] z) => (y) {
         a = Floor(x)  b = Floor(z)  c = Mul(b, width)  d = Add(c, a)  i = Cast<to=7>(d)

@@ -160,10 +160,22 @@ def _own_uses(node: ir.Node, given: list[Estimate], result: Estimate) -> Use:
         uses |= Use.INDEX if ends_at_pole else Use.DIGITS
     if node.op_type == "Sub" and all(x.low >= 0 and x.may_overflow for x in given):
         uses |= Use.DIGITS  # a difference of squares, as in a variance
+    if node.op_type == "Sub" and _is_fraction(given):
+        uses |= Use.INDEX
     levels_off = operator.results is Results.BOUNDED or node.op_type in _SELECTIONS
     if not levels_off and not result.may_overflow:
         uses |= Use.LARGE  # this node brings the range back
     return uses
+
+
+def _is_fraction(given: list[Estimate]) -> bool:
+    """Whether a difference is between a coordinate and a rounded one, as in `x - floor(x)`."""
+    whole = [x for x in given if x.is_whole]
+    if len(whole) != 1 or any(x.is_constant for x in given):
+        return False
+    # What a comparison gives is a mask, and so are integers that are taken from an activation.
+    is_before_layers = all(x.stage <= Stage.INPUT for x in given)
+    return whole[0].peak > 1 and (whole[0].stage >= Stage.INPUT or is_before_layers)
 
 
 def _comparison_uses(node: ir.Node, given: list[Estimate]) -> Use:
