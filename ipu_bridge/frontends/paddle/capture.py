@@ -21,7 +21,12 @@ from ipu_bridge.frontends.eager import Slot, as_array
 from ipu_bridge.frontends.paddle import dropout, reader, stop_gradient
 from ipu_bridge.frontends.paddle.eager_layer import EagerLayer, blamed, borrowed, static_methods
 from ipu_bridge.frontends.paddle.location import ModelFiles
-from ipu_bridge.frontends.paddle.traced_state import held_in, overwritten_tensors
+from ipu_bridge.frontends.paddle.traced_state import (
+    held_in,
+    noting_methods_not_in_place,
+    overwritten_tensors,
+    unused_in_branches,
+)
 
 # Of the largest value. Both runs use the same kernels; a dropped operation differs by far more.
 _TOLERANCE = 1e-4
@@ -97,18 +102,27 @@ def _save(
     if args is None:
         layer, args = _FromList(layer, binding, held), [list(specs.values())]
     overwritten: set[str] = set()
+    unused: set[str] = set()
 
     def note_writes(*_: Any) -> None:
         if paddle.framework.in_pir_mode():
             program = paddle.static.default_main_program()
             overwritten.update(overwritten_tensors(program.global_block()))
+            unused.update(unused_in_branches(program.global_block()))
 
     hooks = list(map(layer.register_forward_post_hook, (_copies, note_writes)))
     try:
-        paddle.jit.save(layer, str(prefix), input_spec=args)
+        with noting_methods_not_in_place() as not_in_place:
+            paddle.jit.save(layer, str(prefix), input_spec=args)
     finally:
         for hook in hooks:
             hook.remove()
+    if dropped := sorted(unused & not_in_place):  # no comparison sees it in an untaken branch
+        raise eager.refusal(
+            f"its forward calls {dropped[0]}_ in a branch or loop, and the export drops that write",
+            f"Assign the result, as in `y = y.{dropped[0]}(...)`. For a buffer, also give "
+            "example_inputs that take that branch.",
+        )
     return [key for key, buffer in buffers if buffer.name in overwritten]
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -26,6 +28,8 @@ _TARGETS = {
     "pd_op.set_value_with_tensor_": 0,
     "pd_op.index_put_": 0,
 }
+# Paddle's warning that it traces an in-place method as one that only returns its result.
+_NOT_IN_PLACE = r"In static graph mode, (\w+)_\(\) is the same as"
 
 
 @contextlib.contextmanager
@@ -102,3 +106,23 @@ def overwritten_tensors(block: Any) -> Iterator[str]:
                 yield source.attrs()["parameter_name"]
         for inner in operation.blocks():
             yield from overwritten_tensors(inner)
+
+
+def unused_in_branches(block: Any, is_branch: bool = False) -> Iterator[str]:
+    """The operators in a traced block's branches and loops whose results nothing reads."""
+    for operation in block.ops:
+        if is_branch and all(result.use_empty() for result in operation.results()):
+            yield operation.name().removeprefix("pd_op.")
+        for inner in operation.blocks():
+            yield from unused_in_branches(inner, is_branch=True)
+
+
+@contextlib.contextmanager
+def noting_methods_not_in_place() -> Iterator[set[str]]:
+    """Afterwards the yielded set has `add` if `add_` was traced as `add`, and so on."""
+    names: set[str] = set()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", _NOT_IN_PLACE)
+        yield names
+    matches = (re.match(_NOT_IN_PLACE, str(warning.message)) for warning in caught)
+    names.update(match[1] for match in matches if match)

@@ -253,6 +253,35 @@ def test_an_update_that_the_example_does_not_reach_is_refused():
         ipu_bridge.compile(Counts(write_if_large), example_inputs=np.float32([1, 2]))
 
 
+def add_if_large(layer, x):
+    if x.sum() > 10:
+        layer.count.add_(x[:1])
+
+
+class AddsToALocal(nn.Layer):
+    def forward(self, x):
+        y = x * 2
+        if x.sum() > 10:
+            y.add_(x)
+        return y
+
+
+class UsesTheSum(nn.Layer):
+    def forward(self, x):
+        y = x * 2
+        if x.sum() > 10:
+            y = y.add_(x)
+        return y
+
+
+def test_an_in_place_method_that_an_untaken_branch_drops_is_refused():
+    small, large = np.float32([1, 2]), np.float32([10, 20])
+    for layer in (Counts(add_if_large), AddsToALocal()):
+        with pytest.raises(ipu_bridge.CompileError, match="calls add_ in a branch"):
+            ipu_bridge.compile(layer, example_inputs=small)
+    assert_close(ipu_bridge.compile(UsesTheSum(), example_inputs=small)(large), large * 3)
+
+
 class Detector(nn.Layer):
     def __init__(self):
         super().__init__()
