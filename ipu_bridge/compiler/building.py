@@ -72,7 +72,14 @@ def _convention(
         return Convention(source.convention.arguments)
     outputs = source.graph(with_constants(request, shapes)).graph.outputs
     kept = {spec.name for spec in variant.signature.outputs}
-    return source.convention.with_outputs([value.name or "" for value in outputs], kept)
+    convention = source.convention.with_outputs([value.name or "" for value in outputs], kept)
+    if hidden := convention.hidden_keys(kept):
+        _log.warning(
+            "The keys %s of forward's result are also the names of other outputs, and in the dict "
+            "from run() they mean those outputs. Index a call's result, or rename the keys.",
+            hidden,
+        )
+    return convention
 
 
 def uncompiled(source: Source, request: Request) -> Executable:

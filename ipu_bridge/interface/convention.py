@@ -111,6 +111,14 @@ class Convention:
         whole = {k: tree for k, tree in named.items() if all(n in kept for n in tree.tensors())}
         return Convention(self.arguments, whole)
 
+    def hidden_keys(self, outputs: Collection[str]) -> list[str]:
+        """The results' keys that are also the name of another output."""
+        return [
+            key
+            for key, tree in self.results.items()
+            if key in outputs and tree != Tree("tensor", key)
+        ]
+
     def to_json(self) -> dict[str, Any]:
         return {"arguments": _pairs(self.arguments), "results": _pairs(self.results)}
 
@@ -131,6 +139,9 @@ class KeyedDict(dict[str, Any]):
 
     def __missing__(self, key: str) -> Any:
         return self.by_key[key]
+
+    def get(self, key: str, default: Any = None, /) -> Any:
+        return super().get(key, self.by_key.get(key, default))
 
 
 def _pairs(trees: Mapping[Any, Tree]) -> list[Any]:

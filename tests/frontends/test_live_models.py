@@ -110,6 +110,7 @@ def test_nested_arguments_plain_values_and_keyed_results(framework, tmp_path):
             results = model.run(given)
             assert list(results) == [spec.name for spec in model.signature.outputs]
             assert_close(results["z"], expected["z"].numpy())
+            assert results.get("z") is results["z"]
         for wrong, message in [
             ({"scale": 3.0}, r"'scale' was fixed at 2\.0"),
             ({"mask": pair.low}, "'mask' was fixed at None"),
@@ -120,6 +121,19 @@ def test_nested_arguments_plain_values_and_keyed_results(framework, tmp_path):
         ]:
             with pytest.raises(ipu_bridge.InputError, match=message):
                 model(**({"inputs": inputs, "pair": pair} | wrong))
+
+
+def test_a_key_that_is_another_outputs_name_is_warned_of(caplog):
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Module):
+        def forward(self, x):
+            return {"mean": x * 2, "pooled": x.mean(0), "relu": x.relu()}
+
+    x = normal(2, 3)
+    model = ipu_bridge.compile(Net(), example_inputs=x)
+    assert "The keys ['mean'] of forward's result" in caplog.text
+    assert_close(model(x)["mean"], x * 2)
 
 
 def assigns(self, x):
