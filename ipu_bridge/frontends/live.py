@@ -59,6 +59,11 @@ class LiveSource(Source):
         self.convention = Convention(self._binding.arguments, run.keys)
         self._find_state(run)
         self._use(self._binding.examples, are_real=example_inputs is not None)
+        # State rules out free rows, replicas and the server, so it is kept only where it shows.
+        unread = _unread_inputs(self.graph({}).graph, self.state) if self.state else set()
+        if not unread.isdisjoint(self.state):
+            self.state = {key: own for key, own in self.state.items() if key not in unread}
+            self._use(self._binding.examples, are_real=example_inputs is not None)
 
     def _first_that_runs(self, readings: list[Binding]) -> tuple[Binding, Run]:
         failures = []
@@ -93,11 +98,6 @@ class LiveSource(Source):
                     f"its forward sets {run.changed}, and its second call gives other results",
                     "Keep such state in a buffer of one shape and dtype, or pass it as an input.",
                 )
-        if unsaved := self.state.keys() - eager.model.state_dict().keys():
-            # Paddle makes a buffer of any tensor that forward merely leaves in an attribute.
-            self._use(binding.examples, are_real=False)
-            unread = _unread_inputs(self.graph({}).graph, self.state)
-            self.state = {k: own for k, own in self.state.items() if k not in unsaved & unread}
 
     def _use(self, examples: Mapping[str, Array], are_real: bool) -> None:
         own = {name: x for name, x in examples.items() if name not in self.state}

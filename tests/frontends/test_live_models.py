@@ -184,6 +184,21 @@ def test_a_tensor_that_forward_only_leaves_behind_is_not_state(framework):
     assert_close(source.latest.numpy(), normal(2, 3) * 2)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_buffer_that_no_result_reads_is_not_state(framework, in_place):
+    def forward(self, x):
+        if in_place:
+            self.seen.add_(x.sum(0))
+        else:
+            self.seen = self.seen + x.sum(0)
+        return x * 2
+
+    source = model_of(framework, forward, seen=normal(3))
+    model = ipu_bridge.compile(source, example_inputs=normal(2, 3), batch_size=2)
+    assert_close(model(normal(5, 3)), normal(5, 3) * 2)
+    assert_close(source.seen.numpy(), normal(3), 0)
+
+
 def test_state_outside_a_buffer_is_refused(framework):
     def forward(self, x):
         self.calls += 1
