@@ -46,6 +46,7 @@ def find_rules(
     # An axis may be the same in all buckets and still be shorter for a shorter input.
     any(map(probe, (smallest // 2 | 1, smallest // 2, smallest - 1, largest - 1, 2 * largest)))
     fitting: dict[int, Array] = {}
+    settled = set[int]()  # axes seen at two sizes besides their least, which fix the candidates
 
     def narrow(shortest: int) -> None:
         # Two strides are enough to tell any two rules apart.
@@ -55,8 +56,10 @@ def find_rules(
             for place, column in enumerate(zip(*samples.values(), strict=True)):
                 if len(set(column)) > 1:
                     seen = dict(zip(samples, column, strict=True))
-                    rules = fitting[place] if place in fitting else _rules_through(seen, largest)
+                    rules = fitting[place] if place in settled else _candidates(seen, largest)
                     fitting[place] = _agreeing(rules, seen)
+                    if len(set(column)) > 2:
+                        settled.add(place)
             untried = sizes[~np.isin(sizes, list(failed))]
             disputed = next(filter(None, (_most_disputed(r, untried) for r in fitting.values())), 0)
             if not disputed or len(failed) >= most_failures or attempt == _MAX_PROBES:
@@ -68,6 +71,15 @@ def find_rules(
     # They choose among the rules that are left, and show the axes that only they shorten.
     of_long_inputs = dict(fitting)
     any(probe(size) or size in samples for size in _SHORT_SIZES if size < smallest // 2)
+    too_short = max((size for size in failed if size < min(samples)), default=0)
+    while min(samples) - too_short > 1:
+        if not probe(middle := (too_short + min(samples)) // 2):
+            too_short = middle
+    shortest = min(samples)
+    for place, rules in of_long_inputs.items():
+        fitting[place] = _with_least(rules, samples[shortest][place])
+    narrow(shortest)
+    # Sizes that fail may lie between sizes that work, as where they must be even.
     narrow(1)
 
     def rule_for(place: int) -> SizeRule | None:
@@ -84,6 +96,22 @@ def find_rules(
         return SizeRule(*rules[:, 0].tolist()) if rules.size else None
 
     return {place: rule_for(place) for place in fitting}
+
+
+def _candidates(seen: Mapping[int, int], largest: int) -> Array:
+    """Rules as columns, the simplest first. Each comes with and without a least size."""
+    at_low = seen[min(seen)]
+    # The smallest samples may be at that least size already, and so off the line of the others.
+    last_at_low = max(n for n, size in seen.items() if size == at_low)
+    starts = sorted({min(seen), last_at_low, last_at_low + 1})
+    tails = [{n: size for n, size in seen.items() if n >= start} for start in starts]
+    rules = np.hstack([_rules_through(t, largest) for t in tails if len(set(t.values())) > 1])
+    return _with_least(np.vstack([rules, np.zeros_like(rules[0])]), at_low)
+
+
+def _with_least(rules: Array, least: int) -> Array:
+    """The rules as they are, and then again with this least size."""
+    return np.hstack([rules, np.vstack([rules[:-1], np.full_like(rules[-1], least)])])
 
 
 def _rules_through(seen: Mapping[int, int], largest: int) -> Array:
@@ -108,12 +136,14 @@ def _rules_through(seen: Mapping[int, int], largest: int) -> Array:
 
 def _sizes(rules: Array, sizes: Array) -> Array:
     """What each rule gives, as a row, for each of these input sizes."""
-    scale, factor, offset, divisor, shift = rules[:, :, np.newaxis]
-    return np.maximum(0, scale * ((factor * sizes + offset) // divisor) + shift)
+    scale, factor, offset, divisor, shift, least = rules[:, :, np.newaxis]
+    return np.maximum(least, scale * ((factor * sizes + offset) // divisor) + shift)
 
 
 def _agreeing(rules: Array, seen: Mapping[int, int]) -> Array:
-    return rules[:, (_sizes(rules, np.array(list(seen))) == list(seen.values())).all(axis=1)]
+    for size, result in seen.items():
+        rules = rules[:, _sizes(rules, np.array([size]))[:, 0] == result]
+    return rules
 
 
 def _most_disputed(rules: Array, sizes: Array) -> int | None:

@@ -39,10 +39,12 @@ class SizeRule(NamedTuple):
     offset: int
     divisor: int
     shift: int
+    least: int = 0  # a pool keeps one window even of an input that is shorter than it
     limit: int | None = None  # the most that it can be, where the model truncates its input
 
     def size_at(self, n: int) -> int:
-        size = max(0, self.scale * ((self.factor * n + self.offset) // self.divisor) + self.shift)
+        steps = (self.factor * n + self.offset) // self.divisor
+        size = max(self.least, self.scale * steps + self.shift)
         return size if self.limit is None else min(size, self.limit)
 
 

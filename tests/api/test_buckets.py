@@ -48,7 +48,7 @@ def test_a_call_takes_the_smallest_bucket_that_holds_it():
     assert cycles == [8, 8, 16, 32]
 
 
-@pytest.mark.parametrize("sizes", [[24], [16, 32], [30, 32]])
+@pytest.mark.parametrize("sizes", [[24], [16, 32], [30, 32], [2, 8]])
 def test_exactly_the_axes_that_follow_are_cut(sizes):
     source = parse(
         """g (float[1, 1, W] x) => (strided, pairs, doubled, halved, fixed) {
@@ -93,6 +93,23 @@ def test_the_rule_of_any_stack_of_windows_is_found(layers, scale, buckets):
     lengths = range(min(buckets) // 2, max(buckets) + 1)
     assert list(rules) == [1]
     assert list(map(rules[1].size_at, lengths)) == list(map(size, lengths))
+
+
+@given(
+    pools=st.lists(st.integers(1, 4), max_size=3),
+    scale=st.integers(1, 4),
+    buckets=st.sets(st.integers(2, 300), min_size=1, max_size=3),
+)
+def test_pools_keep_one_window_of_the_shortest_inputs(pools, scale, buckets):
+    def size(n):
+        for stride in pools:
+            n = max(1, n // stride)
+        return n * scale
+
+    rules = find_rules({n: [size(n)] for n in buckets}, lambda n: [size(n)])
+    lengths = range(1, max(buckets) + 1)
+    size_at = rules[0].size_at if rules else lambda _: size(max(buckets))
+    assert list(map(size_at, lengths)) == list(map(size, lengths))
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,8 @@ tested against them on the simulator. Weights of 2, 4 and 8 bits are expanded on
 
 Where activations are quantised, a float's last digit can move a value by one level, and later
 layers amplify that. ONNX Runtime's own results move in this way with its optimisation level. On a
-CPU without VNNI, its products of unsigned and signed bytes can also saturate at 16 bits; ours do not.
+CPU without VNNI, its products of unsigned and signed bytes can also saturate at 16 bits.
+Ours do not.
 
 ### Operators that stay on the host
 

@@ -29,7 +29,7 @@ def trainer(device, optimizer, **options):
 
 def assert_same_state(one, other):
     """Weights, statistics and moments, as a checkpoint holds them."""
-    found, expected = one._checkpoint(), other._checkpoint()
+    found, expected = one._variables.checkpoint(), other._variables.checkpoint()
     assert (found.steps, found.tensors.keys()) == (expected.steps, expected.tensors.keys())
     for name, tensors in expected.tensors.items():
         np.testing.assert_allclose(found.tensors[name], tensors, rtol=0, atol=1e-5, err_msg=name)

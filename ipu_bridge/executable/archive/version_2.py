@@ -136,6 +136,7 @@ def _cut(data: Json) -> Cut:
         offset=data["offset"],
         divisor=data["divisor"],
         shift=data["shift"],
+        least=data["least"],
         limit=data.get("limit"),
     )
     return Cut(output=data["output"], axis=data["axis"], dimension=data["dimension"], rule=rule)
