@@ -9,6 +9,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import ipu_bridge
+from ipu_bridge.base.user_rules import USER_RULES
 from ipu_bridge.cli import main
 from ipu_bridge.executable.executable import HostSegment
 from ipu_bridge.lowering import registry
@@ -210,6 +211,13 @@ def test_work_that_depends_on_the_number_of_rows_stays_on_the_host(body):
     for count in (3, 30):
         feeds = {"x": normal(30, 6), "keep": np.float32(np.arange(30) < count)}
         assert_close(compiled.run(feeds)["y"], onnx_runtime(model, feeds)[0])
+
+
+def test_a_users_operator_can_follow_the_host(monkeypatch):
+    monkeypatch.setitem(USER_RULES, ("", "Abs"), {1: lambda g, x: g.op("Neg", x)})
+    body = f"n = {NORMALIZER}(x) a = Abs(n) r = Relu(a) y = NonZero(r)"
+    (expected,) = onnx_runtime(source(body.replace("Abs", "Neg")), X)
+    assert_close(ipu_bridge.compile(source(body))(X["x"]), expected)
 
 
 def test_strings_can_be_constant_inputs():

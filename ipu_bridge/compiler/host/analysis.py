@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from ipu_bridge.base.dtypes import BF16, HOST_DTYPES, Array, Dims, DType
-from ipu_bridge.compiler.host.graphs import inferred_types, outer_reads
+from ipu_bridge.compiler.host.graphs import has_user_rule, inferred_types, outer_reads
 from ipu_bridge.dialect.values import constant, dims, dtype
 from ipu_bridge.lowering.specialize import chosen_outputs
 from ipu_bridge.lowering.survey import Survey
@@ -75,7 +75,7 @@ def analyse(
         for node in nodes:
             if node in survey.refused:
                 _without_template(node, survey)
-        unlowered = dict.fromkeys(node for node in nodes if node in survey.unlowered)
+        unlowered = _before_user_rules(model, [node for node in nodes if node in survey.unlowered])
         known = len(assumed)
         for value, kind in (inferred_types(model, unlowered) if unlowered else {}).items():
             if survey.item(value) is not None:
@@ -91,6 +91,15 @@ def analyse(
         if len(assumed) == known:
             break
     return Analysis(model, survey, _needed(model.graph, outputs), outputs)
+
+
+def _before_user_rules(model: ir.Model, nodes: Sequence[ir.Node]) -> dict[ir.Node, None]:
+    """ONNX Runtime cannot type a user's operator, which the next survey may lower after all."""
+    waiting: set[ir.Node] = set()
+    for node in nodes:
+        if has_user_rule(model, node) or any(v.producer() in waiting for v in outer_reads(node)):
+            waiting.add(node)
+    return dict.fromkeys(node for node in nodes if node not in waiting)
 
 
 def _record_types(graph: ir.Graph, survey: Survey, shapes: Mapping[str, Dims]) -> None:

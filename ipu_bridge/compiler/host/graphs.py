@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -38,6 +38,23 @@ def outer_reads(node: ir.Node) -> list[ir.Value]:
         return list(dict.fromkeys(filter(None, node.inputs)))
     inner = {graph for body in bodies for graph in (body, *body.subgraphs())}
     return [value for value in dict.fromkeys(traversal.reads(node)) if value.graph not in inner]
+
+
+def inner_nodes(model: ir.Model, node: ir.Node) -> Iterator[ir.Node]:
+    """The nodes of its subgraphs or its function, at any depth."""
+    function = model.functions.get(node.op_identifier())
+    for body in (*traversal.subgraphs(node), function or ()):
+        for inner in body:
+            yield inner
+            yield from inner_nodes(model, inner)
+
+
+def has_user_rule(model: ir.Model, node: ir.Node) -> bool:
+    """Whether a user's rule lowers the node or one within it."""
+    return any(
+        find_user_rule(each.domain, each.op_type, model.opset_imports.get(each.domain, 1))
+        for each in (node, *inner_nodes(model, node))
+    )
 
 
 def part_of(model: ir.Model, nodes: Collection[ir.Node], outputs: Sequence[ir.Value]) -> ir.Model:

@@ -6,14 +6,13 @@ enough to take them all, leaves no trace in the lowered graph. They are sought i
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array
-from ipu_bridge.compiler.host.graphs import outer_reads
-from ipu_bridge.dialect import traversal
+from ipu_bridge.compiler.host.graphs import inner_nodes, outer_reads
 from ipu_bridge.dialect.rows import RowProof
 from ipu_bridge.dialect.values import constant, dims
 from ipu_bridge.lowering.survey import Survey
@@ -37,7 +36,7 @@ def counting_rows(
         reads = outer_reads(node)
         results = [_folded(survey, y) for y in node.outputs]
         is_counting = not (sizes.isdisjoint(reads) and computed.isdisjoint(reads))
-        if any(inner.op_type in _SEEING_THE_COUNT for inner in _inner_nodes(model, node)):
+        if any(inner.op_type in _SEEING_THE_COUNT for inner in inner_nodes(model, node)):
             found.add(node)
         elif any(data is None for data in results):
             is_shaping = node.op_type in _TAKING_A_SHAPE
@@ -65,14 +64,6 @@ def _folded(survey: Survey, value: ir.Value) -> Array | None:
         return value.const_value.numpy()
     item = survey.item(value)
     return constant(item) if isinstance(item, ir.Value) else None
-
-
-def _inner_nodes(model: ir.Model, node: ir.Node) -> Iterator[ir.Node]:
-    function = model.functions.get(node.op_identifier())
-    for body in (*traversal.subgraphs(node), function or ()):
-        for inner in body:
-            yield inner
-            yield from _inner_nodes(model, inner)
 
 
 def _limits_rows(node: ir.Node, survey: Survey, proof: RowProof) -> bool:
