@@ -153,7 +153,8 @@ class Runner:
         if compiled:
             _log.warning(
                 "Compiling again for the new input shapes %s. On an IPU that takes minutes; "
-                "give buckets= for the dimensions that change.",
+                "give buckets= for the dimensions that change, or, if part of the model runs on "
+                "the host, resize the inputs to a few shapes.",
                 named(shapes),
             )
         try:

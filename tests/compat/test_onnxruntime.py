@@ -1,5 +1,6 @@
 """The same program, on ONNX Runtime and on the adapter."""
 
+import copy
 import json
 
 import numpy as np
@@ -178,3 +179,8 @@ def test_a_program_can_ask_what_there_is():
     assert ours.__version__ == real.__version__
     assert not hasattr(ours, "preload_dlls")
     assert all(hasattr(real, name) for name in ours.__all__)
+
+
+def test_a_session_says_that_it_cannot_be_copied(path):
+    with pytest.raises(ipu_bridge.Error, match="Create another one"):
+        copy.deepcopy(ours.InferenceSession(path))

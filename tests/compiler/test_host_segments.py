@@ -78,6 +78,18 @@ def test_the_cut(body, expected, hosted, tmp_path):
     assert (loaded.signature, loaded.report()) == (model.signature, model.report())
 
 
+@pytest.mark.parametrize(
+    ("element", "x"),
+    [("double", 1 + np.arange(6) * 1e-12), ("int64", 2**40 + np.arange(6))],
+)
+def test_wide_values_reach_the_host_whole(element, x):
+    body = "r = Reshape(ids, pairs) t = Transpose(r) y = Unique(t) z = MatMul(x, w)"
+    model = source(body, "y, z", f"float[4, 6] x, {element}[6] ids", pairs=[3, 2])
+    compiled = ipu_bridge.compile(model)
+    assert compiled(X["x"], x)[0].tolist() == x.tolist()
+    assert on_host(compiled) == ["Reshape", "Transpose", "Unique"]
+
+
 def test_an_empty_sequence_can_be_filled_on_the_host():
     body = (
         "h = MatMul(x, w) e = SequenceEmpty<dtype = 7>() same = Identity(e) i = NonZero(h) "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx
@@ -26,7 +26,13 @@ from ipu_bridge.compat.onnxruntime.description import (
 )
 from ipu_bridge.compat.onnxruntime.options import SessionOptions, checked_session_options
 from ipu_bridge.compat.onnxruntime.providers import CPU, IPU, get_available_providers, options_among
-from ipu_bridge.errors import DeviceError, InputError, OptionError, reporting_host_faults
+from ipu_bridge.errors import (
+    DeviceError,
+    InputError,
+    NotCopyable,
+    OptionError,
+    reporting_host_faults,
+)
 from ipu_bridge.frontends import contents
 from ipu_bridge.frontends.onnx import reader
 from ipu_bridge.interface.signature import TensorSpec
@@ -93,6 +99,9 @@ class InferenceSession(Adapter):
     ) -> list[OrtValue]:
         results = self.run(output_names, input_dict_ort_values, run_options)
         return [OrtValue.ortvalue_from_numpy(result) for result in results]
+
+    def __reduce__(self) -> NoReturn:
+        raise NotCopyable("An InferenceSession cannot be pickled or copied. Create another one.")
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)

@@ -63,7 +63,8 @@ def with_host_segments(
 
 def _reason(problem: Problem) -> str:
     if problem.needs_constant:
-        return f"{problem.cause}; constant_inputs= for {list(problem.needs_constant)} would fix it"
+        names = list(problem.needs_constant)
+        return f"{problem.cause}; if {names} never change, give constant_inputs="
     return problem.cause
 
 

@@ -13,7 +13,9 @@ from ipu_bridge.compiler.host.graphs import outer_reads
 
 FOLLOWS = "it needs a result whose shape or type the device cannot take"
 NOT_WORTH_IT = "it is too little work to go back to the device for"
+TOO_WIDE = "the device would narrow 64-bit values that only the host reads"
 SMALLER_BEFORE = "fewer bytes leave the device before it than after it"
+_WIDE = (ir.DataType.DOUBLE, ir.DataType.INT64, ir.DataType.UINT64)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Division:
             reads[:] = [value for value in reads if value.producer() not in self._from_constants]
             for value in reads:
                 self._readers[value].append(node)
+        self._move_wide_values()
         self._move_idle_islands()
         self._move_cut_to_fewest_bytes()
         while self._move_what_cannot_cross():
@@ -101,6 +104,20 @@ class Division:
                 own.add(node)
                 pending += outer_reads(node)
         return dict.fromkeys(node for node in self._analysis.nodes if node in own)
+
+    def _move_wide_values(self) -> None:
+        """A detour over the device with no product on it would only cost 64-bit values digits."""
+        after_product = {n for n in self._analysis.survey.multiplying if self._is_on_device(n)}
+        for node, reads in self._reads.items():
+            if self._is_on_device(node) and any(v.producer() in after_product for v in reads):
+                after_product.add(node)
+        for node, reads in reversed(self._reads.items()):
+            if not self._is_on_device(node) or node in after_product:
+                continue
+            readers = [reader for value in node.outputs for reader in self._readers[value]]
+            is_wide = any(value.dtype in _WIDE for value in reads)
+            if is_wide and readers and all(reader in self.on_host for reader in readers):
+                self.on_host[node] = TOO_WIDE
 
     def _move_idle_islands(self) -> None:
         """Beside the host's nodes, device nodes are worth a stage only if some of them multiply."""
