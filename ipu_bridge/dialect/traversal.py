@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -21,14 +21,16 @@ def reads(node: ir.Node) -> Iterator[ir.Value]:
             yield from reads(inner)
 
 
-def needed_nodes(graph: ir.Graph, outputs: Sequence[ir.Value]) -> list[ir.Node]:
-    """The nodes that `outputs` depend on, in order."""
-    needed, nodes = set(outputs), []
-    for node in reversed(graph):
-        if not needed.isdisjoint(node.outputs):
+def needed_nodes(
+    nodes: Iterable[ir.Node], outputs: Iterable[ir.Value], given: Container[ir.Value] = ()
+) -> list[ir.Node]:
+    """The nodes that `outputs` depend on, in order. No node is needed for a value in `given`."""
+    needed, found = set(outputs), []
+    for node in reversed(list(nodes)):
+        if any(value in needed and value not in given for value in node.outputs):
             needed.update(reads(node))
-            nodes.append(node)
-    return nodes[::-1]
+            found.append(node)
+    return found[::-1]
 
 
 def run_time_leaves(value: ir.Value) -> set[ir.Value]:

@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.checks import as_shape
 from ipu_bridge.base.dtypes import Array, Dims
+from ipu_bridge.dialect.traversal import reads
 from ipu_bridge.errors import CompileError
 from ipu_bridge.frontends.binding import Binding, bindings
 from ipu_bridge.frontends.comparison import difference, varied
@@ -176,10 +177,5 @@ def _unread_inputs(graph: ir.Graph, state: Mapping[str, Carried]) -> set[str]:
             if value.name in updates:
                 pending.append(updates[value.name])
             if node := value.producer():
-                bodies = (
-                    a.value for a in node.attributes.values() if isinstance(a.value, ir.Graph)
-                )
-                pending += filter(None, node.inputs)
-                for body in bodies:
-                    pending += (x for inner in body.all_nodes() for x in inner.inputs if x)
+                pending += reads(node)
     return {value.name or "" for value in graph.inputs if value not in needed}

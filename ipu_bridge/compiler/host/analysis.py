@@ -12,6 +12,7 @@ from onnx import numpy_helper
 
 from ipu_bridge.base.dtypes import BF16, HOST_DTYPES, Array, Dims, DType
 from ipu_bridge.compiler.host.graphs import has_user_rule, inferred_types, outer_reads
+from ipu_bridge.dialect.traversal import needed_nodes
 from ipu_bridge.dialect.values import constant, dims, dtype
 from ipu_bridge.lowering.specialize import chosen_outputs
 from ipu_bridge.lowering.survey import Survey
@@ -133,12 +134,8 @@ def _empty_sequence_type(value: ir.Value) -> ir.TypeProtocol | None:
 
 
 def _needed(graph: ir.Graph, outputs: Sequence[ir.Value]) -> list[ir.Node]:
-    needed, nodes = set(outputs), []
-    for node in reversed(graph):
-        if any(value in needed and value.const_value is None for value in node.outputs):
-            needed.update(outer_reads(node))
-            nodes.append(node)
-    return nodes[::-1]
+    folded = {value for node in graph for value in node.outputs if value.const_value is not None}
+    return needed_nodes(graph, outputs, folded)
 
 
 def _without_template(node: ir.Node, survey: Survey) -> None:

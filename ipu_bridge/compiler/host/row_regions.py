@@ -15,6 +15,7 @@ from ipu_bridge.compiler.host.graphs import outer_reads, part_of
 from ipu_bridge.compiler.host.row_counts import counting_rows
 from ipu_bridge.compiler.host.stages import Stage
 from ipu_bridge.dialect.rows import RowProof
+from ipu_bridge.dialect.traversal import needed_nodes
 from ipu_bridge.dialect.values import constant, dims
 from ipu_bridge.lowering.survey import Survey
 
@@ -74,20 +75,22 @@ def _region_from(model: ir.Model, stage: Stage, rows: ir.Value) -> RowRegion | N
         nodes = _computed_from(kept, rows)
         # The host works out sizes for itself, since the region would know only its bucket's.
         given = {y for node in nodes for y in node.outputs if not is_size(y)}
-        on_host = _needed(stage.nodes, stage.outputs, given)
+        on_host = needed_nodes(stage.nodes, stage.outputs, given)
         read = {*stage.outputs, *(value for node in on_host for value in outer_reads(node))}
         outputs = [value for value in results if value in given and value in read]
         if not (unfit := {y.producer() for y in outputs if not is_by_row(y, False)}):
             break
         kept = [node for node in nodes if node not in unfit]
-    region = _needed(nodes, outputs, ())
+    region = dict.fromkeys(needed_nodes(nodes, outputs))
     if survey.multiplying.isdisjoint(region):
         return None
     late: dict[ir.Node, None] = {}
     for node in on_host:
         if any(value in given or value.producer() in late for value in outer_reads(node)):
             late[node] = None
-    early = {n: None for n in _needed(stage.nodes, [*stage.outputs, rows], given) if n not in late}
+    early = {
+        n: None for n in needed_nodes(stage.nodes, [*stage.outputs, rows], given) if n not in late
+    }
     wanted = {*stage.outputs, rows, *(value for node in late for value in outer_reads(node))}
     leaving = [y for node in early for y in node.outputs if y in wanted and y.const_value is None]
     rest = [value for value in stage.outputs if value not in {*leaving, *outputs}]
@@ -105,14 +108,3 @@ def _computed_from(nodes: Collection[ir.Node], rows: ir.Value) -> dict[ir.Node, 
             known.update(node.outputs)
             found[node] = None
     return found
-
-
-def _needed(
-    nodes: Collection[ir.Node], outputs: Collection[ir.Value], given: Collection[ir.Value]
-) -> dict[ir.Node, None]:
-    needed, found = set(outputs), []
-    for node in reversed(list(nodes)):
-        if any(value in needed and value not in given for value in node.outputs):
-            needed.update(outer_reads(node))
-            found.append(node)
-    return dict.fromkeys(reversed(found))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import NARROWER
 from ipu_bridge.compiler.host.analysis import Analysis
 from ipu_bridge.compiler.host.graphs import outer_reads
 
@@ -15,7 +16,6 @@ FOLLOWS = "it needs a result whose shape or type the device cannot take"
 NOT_WORTH_IT = "it is too little work to go back to the device for"
 TOO_WIDE = "the device would narrow 64-bit values that only the host reads"
 SMALLER_BEFORE = "fewer bytes leave the device before it than after it"
-_WIDE = (ir.DataType.DOUBLE, ir.DataType.INT64, ir.DataType.UINT64)
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Division:
             if not self._is_on_device(node) or node in after_product:
                 continue
             readers = [reader for value in node.outputs for reader in self._readers[value]]
-            is_wide = any(value.dtype in _WIDE for value in reads)
+            is_wide = any(value.dtype and value.dtype.numpy() in NARROWER for value in reads)
             if is_wide and readers and all(reader in self.on_host for reader in readers):
                 self.on_host[node] = TOO_WIDE
 

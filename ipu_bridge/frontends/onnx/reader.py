@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -12,6 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from ipu_bridge.base.files import checked_size
+from ipu_bridge.dialect.traversal import subgraphs
 from ipu_bridge.errors import FileError
 from ipu_bridge.frontends.onnx.external_data import ExternalData
 
@@ -126,17 +126,11 @@ def _normalize(graph: ir.Graph, label: str) -> None:
 def _is_sorted(graph: ir.Graph) -> bool:
     pending = {value for node in graph for value in node.outputs}
     for node in graph:
-        inner = (n for body in _bodies(node) for n in body.all_nodes())
+        inner = (n for body in subgraphs(node) for n in body.all_nodes())
         if any(not pending.isdisjoint(reader.inputs) for reader in (node, *inner)):
             return False
         pending.difference_update(node.outputs)
     return True
-
-
-def _bodies(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH and attribute.value is not None:
-            yield attribute.value
 
 
 def _limit_inlining(model: ir.Model, label: str) -> None:
