@@ -21,11 +21,15 @@ class Recipe:
     accumulation: int
     loss_scale: float
     recompute: bool
+    stochastic_rounding: bool = False
+    offload_optimizer_state: bool = False
+    keeps_outputs: bool = False  # whether a step gives the model's outputs beside the loss
+    kept_gradients: tuple[str, ...] = ()  # the weights whose gradients it gives too
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """The backward pass of a graph whose one output is the loss."""
+    """The backward pass of a graph whose first output is the loss."""
 
     recipe: Recipe
     seed: ir.Value  # the gradient of the loss itself, which is the loss scale

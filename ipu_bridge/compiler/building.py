@@ -111,11 +111,9 @@ def recorded(request: Request) -> dict[str, object]:
 @rare_collections()
 def build_variant(source: Source, request: Request, shapes: Mapping[str, Dims]) -> Variant:
     """Compile one shape. `shapes` has the state's too."""
-    options, model = request.options, source.graph(with_constants(request, shapes))
-    feeding = state.feeding_outputs(model.graph, request) if request.state else {}
-    if feeding:
-        results = options.outputs or [value.name or "" for value in model.graph.outputs]
-        options = replace(options, outputs=(*results, *feeding.values()), state=feeding)
+    model = source.graph(with_constants(request, shapes))
+    feeding = state.feeding_outputs(model.graph, request)
+    options = state.with_state_outputs(request.options, model.graph, feeding)
     request = replace(request, options=options, dump=dump_folder(request, shapes))
     try:
         limit = largest_weight(options)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import F16, F32, I32, Array, Dims, DType
+from ipu_bridge.base.options import Options
 from ipu_bridge.compiler.probing import output_shapes, with_constants
 from ipu_bridge.compiler.request import Request, State
 from ipu_bridge.dialect.builder import Builder
@@ -25,6 +27,8 @@ _HELD_DTYPES = (F32, F16, I32)  # a variable of another type is held as int32
 
 def feeding_outputs(graph: ir.Graph, request: Request) -> dict[str, str]:
     """For each input of the state, the name of the source's tensor that feeds it."""
+    if not request.state:
+        return {}
     outputs = list(request.options.outputs) or [value.name or "" for value in graph.outputs]
     known = {*outputs, *(value.name or "" for node in graph for value in node.outputs)}
     found: dict[str, str] = {}
@@ -41,6 +45,14 @@ def feeding_outputs(graph: ir.Graph, request: Request) -> dict[str, str]:
             raise OptionError(f"state: the output {output!r} cannot feed two inputs.")
         found[name] = str(output)
     return found
+
+
+def with_state_outputs(options: Options, graph: ir.Graph, feeding: Mapping[str, str]) -> Options:
+    """The options for lowering: the tensors that feed the state are outputs, and go by name."""
+    if not feeding:
+        return options
+    results = options.outputs or [value.name or "" for value in graph.outputs]
+    return replace(options, outputs=(*results, *feeding.values()), state=feeding)
 
 
 def state_shapes(source: Source, request: Request, shapes: Mapping[str, Dims]) -> dict[str, Dims]:

@@ -11,6 +11,7 @@ from ipu_bridge.autodiff.backward import differentiate
 from ipu_bridge.autodiff.recipe import Gradients, Recipe
 from ipu_bridge.base.collector import rare_collections
 from ipu_bridge.base.dtypes import F32, Dims
+from ipu_bridge.compiler import state
 from ipu_bridge.compiler.building import dump_folder, planned, recorded, warn_unless_it_fits
 from ipu_bridge.compiler.cuts import find_cuts
 from ipu_bridge.compiler.probing import output_shapes, with_constants
@@ -20,7 +21,14 @@ from ipu_bridge.dialect.rewrite import problem
 from ipu_bridge.dialect.values import dims, new_value
 from ipu_bridge.errors import CompileError, OptionError
 from ipu_bridge.executable.constants import ConstantPool
-from ipu_bridge.executable.executable import EVALUATE, TRAIN, Entry, Executable, Variant
+from ipu_bridge.executable.executable import (
+    EVALUATE,
+    TRAIN,
+    Entry,
+    Executable,
+    Variant,
+    buffer_variable,
+)
 from ipu_bridge.frontends.source import Source
 from ipu_bridge.interface.buckets import Cut
 from ipu_bridge.interface.signature import Shapes, Signature
@@ -36,7 +44,7 @@ def training_entries(request: Request, recipe: Recipe) -> dict[str, Entry]:
         else spec
         for spec, fixed in zip(request.declared.values(), request.batching.inputs, strict=True)
     )
-    counts = {TRAIN: recipe.accumulation * request.options.replicas, EVALUATE: 1}
+    counts = {TRAIN: recipe.accumulation * request.options.micro_batches, EVALUATE: 1}
     return {
         name: Entry(
             Signature(inputs, ()), replace(request.batching, inputs=inputs, micro_batches=n)
@@ -59,8 +67,9 @@ def build_training(
     A variant's signature has the model's inputs. Its segment also takes those of the loss.
     """
     batching, variants = request.batching, []
-    cuts = _cuts_of_first_output(source, request, shapes)
-    recipe = replace(recipe, loss=replace(recipe.loss, padded_axes=tuple(c.axis for c in cuts)))
+    cuts = _cuts(source, request, shapes, recipe.keeps_outputs and entry == TRAIN)
+    padded_axes = tuple(cut.axis for cut in cuts if cut.output == 0)
+    recipe = replace(recipe, loss=replace(recipe.loss, padded_axes=padded_axes))
     for own in batching.all_buckets(shapes):
         variant = _variant(source, request, recipe, trained, entry, batching.named(own))
         pool.share(variant.device_segments[0].model.graph)
@@ -80,44 +89,59 @@ def _variant(
     entry: str,
     shapes: Mapping[str, Dims],
 ) -> Variant:
-    options, trains = request.options, entry == TRAIN
+    trains, dump = entry == TRAIN, dump_folder(request, shapes)
+    shapes = {**shapes, **{name: carried.initial.shape for name, carried in source.state.items()}}
     model = source.graph(with_constants(request, shapes), trains)
-    how = Training(trained, recipe.loss, evaluating=not trains)
-    dump = dump_folder(request, shapes) if trains else None
-    lowered = lower(model, shapes, request.constants, options, how, None, dump)
+    feeding = state.feeding_outputs(model.graph, request)
+    options = state.with_state_outputs(request.options, model.graph, feeding)
+    how = Training(trained, recipe.loss, not trains, keeps_outputs=trains and recipe.keeps_outputs)
+    lowered = lower(model, shapes, request.constants, options, how, None, dump if trains else None)
     ports = Signature.of_ports(lowered.inputs, lowered.outputs)
+    graph, carried = lowered.model.graph, tuple(map(buffer_variable, feeding))
+    if carried:
+        ports = state.make_resident(graph, ports, feeding)
     if not trains:
-        return planned(lowered, ports, replace(options, replicas=1))
-    variant = planned(lowered, ports, options, gradients=_gradients(lowered.model.graph, recipe))
+        return planned(lowered, ports, replace(options, replicas=1, batches_per_step=1), carried)
+    variant = planned(lowered, ports, options, carried, _gradients(graph, recipe))
     if variant.report.pipelined:
         _require_one_stage_each(variant.device_segments[0].trained)
     return variant
 
 
 def _gradients(graph: ir.Graph, recipe: Recipe) -> Gradients:
-    (loss,) = graph.outputs
+    loss = graph.outputs[0]
     variables = {v: name for v in graph.initializers.values() if (name := marks.TRAINABLE.get(v))}
     seed = new_value(F32, dims(loss), "loss scale")
     backward = differentiate(graph, {loss: seed}, list(variables))
     if not backward.gradients:
         raise OptionError("No weight gets a gradient: the loss does not depend smoothly on any.")
     by_weight = {variables[value]: gradient for value, gradient in backward.gradients.items()}
+    if idle := [name for name in recipe.kept_gradients if name not in by_weight]:
+        raise OptionError(
+            f"keep_gradients: {idle[0]!r} is not a weight that gets a gradient. Those begin "
+            f"{list(by_weight)[:8]}."
+        )
     return Gradients(recipe, seed, backward, by_weight)
 
 
-def _cuts_of_first_output(source: Source, request: Request, shapes: Shapes) -> tuple[Cut, ...]:
-    batching = request.batching
+def _cuts(source: Source, request: Request, shapes: Shapes, of_all: bool) -> tuple[Cut, ...]:
+    """Those of the first output, which the loss is taken of, or else `of_all` the outputs."""
+    batching, count = request.batching, None if of_all else 1
 
     def probe(own: Shapes) -> list[Dims] | None:
-        found = output_shapes(source, request, batching.named(own), request.options.outputs[:1])
-        return found and found[:1]
+        named = request.options.outputs[:count]
+        found = output_shapes(source, request, batching.named(own), named)
+        if found and not named:
+            found = found[: len(found) - len(source.state)]
+        return found and found[:count]
 
     if not batching.dimensions:
         return ()
     known = {own: found for own in batching.all_buckets(shapes) if (found := probe(own))}
     if len(known) < len(batching.all_buckets(shapes)):
         return ()  # lowering that bucket will say why the model cannot take it
-    return find_cuts(batching, ["the first output"], known, probe)
+    others = range(1, len(next(iter(known.values()))))
+    return find_cuts(batching, ["the first output", *(f"output {i}" for i in others)], known, probe)
 
 
 def _require_one_stage_each(variables: Mapping[str, ir.Value]) -> None:

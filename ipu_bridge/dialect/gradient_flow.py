@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.operators import DATA, OPERATORS, Gradient
 from ipu_bridge.dialect.values import dtype, is_trainable, operands
 
 
 @dataclass(frozen=True)
 class GradientFlow:
-    """Three sets of values. The graph's outputs stand for the loss.
+    """Three sets of values. In a graph that has no loss, the outputs stand for it.
 
     PopART first builds the gradients of all it can reach from the loss, and prunes them later. So
     a node can fail to be differentiated although no weight comes before it.
@@ -27,7 +28,8 @@ class GradientFlow:
 
 
 def gradient_flow(graph: ir.Graph) -> GradientFlow:
-    flow = GradientFlow(set(graph.outputs), set(filter(_is_float, graph.outputs)), set())
+    ends = graph.outputs[:1] if marks.ENDS_IN_LOSS.is_on(graph) else graph.outputs
+    flow = GradientFlow(set(ends), set(filter(_is_float, ends)), set())
     for node in reversed(graph):
         if not flow.reaches_loss.isdisjoint(node.outputs):
             flow.reaches_loss.update(operands(node))

@@ -104,6 +104,8 @@ SOURCE_NAMES = Mark[ir.Value, list[str]]("source_names")
 TRAINABLE = Mark[ir.Value, str]("trainable")
 # A trainable initializer that its operator updates, and the optimizer does not.
 STATISTIC = Mark[ir.Value, bool]("statistic")
+# The first output is a loss. The others are only looked at, and send no gradient back.
+ENDS_IN_LOSS = Mark[ir.Graph, bool]("ends_in_loss")
 # The number of classes that an input of labels chooses from.
 CLASSES = Mark[ir.Value, int]("classes")
 # The one number that fills a constant, or None if it has several. It is found once.

@@ -25,8 +25,13 @@ STEPS, SEED = "steps", "seed"
 
 
 def weight_variable(name: str, moment: int = 0) -> str:
-    """The variable for a trained tensor of the source, or for its first or second moment."""
+    """The variable for a trained tensor of the source, or for one of its moments."""
     return f"moment{moment}/{name}" if moment else f"weight/{name}"
+
+
+def buffer_variable(name: str) -> str:
+    """The variable for a buffer that a trained model's forward updates."""
+    return f"buffer/{name}"
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,13 @@ class Carried(NamedTuple):
     initial: Array
 
 
+class Counter(NamedTuple):
+    """A buffer that only counts the calls in training, so the device need not hold it."""
+
+    initial: Array
+    increment: int
+
+
 class Source(abc.ABC):
     """A file, a live model or a trainer's weights, which gives a graph for any shapes it allows.
 
@@ -35,6 +42,7 @@ class Source(abc.ABC):
     examples: Mapping[str, Array] = {}  # the real values that a live model was given
     default_rows: Mapping[str, int] = {}  # of inputs whose format implies a batch
     state: Mapping[str, Carried] = {}
+    counters: Mapping[str, Counter] = {}
     convention = Convention()  # its results are given by their positions among the outputs
     allows_other_sizes = False  # whether the user may override a size that an input declares
 

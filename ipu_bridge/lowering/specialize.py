@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from ipu_bridge.base.dtypes import (
     DType,
 )
 from ipu_bridge.base.options import Options
+from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.marks import Origin
@@ -27,7 +28,7 @@ from ipu_bridge.errors import OptionError
 from ipu_bridge.frontends.source import host_dtype
 from ipu_bridge.lowering.registry import Item
 from ipu_bridge.lowering.sweep import Sweep
-from ipu_bridge.lowering.training import Training
+from ipu_bridge.lowering.training import KEPT_PREFIX, Training
 
 
 class Port(NamedTuple):
@@ -73,9 +74,11 @@ def specialize(
     items, outputs = sweep.run(bound, wanted), []
     if training and training.objective:
         own_inputs, g = len(graph.inputs), Builder(graph, [Origin("loss", "Loss")])
-        items = [training.objective(g, list(map(_as_output, wanted, items)))]
+        loss = training.objective(g, list(map(_as_output, wanted, items)))
         inputs += [Port(v.name or "", dims(v), dtype(v)) for v in graph.inputs[own_inputs:]]
-        wanted = [ir.Value(name="loss")]
+        beside = _beside_loss(wanted, items, options.state.values(), training.keeps_outputs)
+        wanted, items = [ir.Value(name="loss"), *beside], [loss, *beside.values()]
+        marks.ENDS_IN_LOSS.set(graph, True)
     for declared, item in zip(wanted, items, strict=True):
         value = _as_output(declared, item)
         element = BF16 if declared.dtype == ir.DataType.BFLOAT16 else dtype(value)
@@ -100,6 +103,19 @@ def chosen_outputs(graph: ir.Graph, names: Collection[str]) -> list[ir.Value]:
                 f"outputs: the model has no tensor {name!r}.{_suggestion(name, known)}"
             )
     return [known[name] for name in dict.fromkeys(names)]
+
+
+def _beside_loss(
+    wanted: Sequence[ir.Value], items: Sequence[Item], updates: Collection[object], keeps: bool
+) -> dict[ir.Value, Item]:
+    """The outputs that follow the loss. A kept one has a prefix, since it may be called "loss"."""
+    found = {}
+    for declared, item in zip(wanted, items, strict=True):
+        if declared.name in updates:
+            found[declared] = item
+        elif keeps:
+            found[ir.Value(name=f"{KEPT_PREFIX}{declared.name}", type=declared.type)] = item
+    return found
 
 
 def _as_output(declared: ir.Value, item: Item) -> ir.Value:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ipu_bridge.dialect.builder import Builder
 
+KEPT_PREFIX = "output/"  # of the port for a model's output, in a graph that ends in a loss
 # Builds the loss from the model's outputs, and appends inputs for the labels to the graph.
 Objective = Callable[[Builder, Sequence[ir.Value]], ir.Value]
 
@@ -21,3 +22,4 @@ class Training:
     objective: Objective | None = None
     evaluating: bool = False  # BatchNorm and Dropout then behave as in inference
     master_weights: bool = True  # variables are float32 whatever the source has
+    keeps_outputs: bool = False  # they then follow the loss, as the state's new values always do

@@ -85,6 +85,7 @@ class _Converting:
                     "overflows past 3.4e38; if that is the cause, compute it on the host.",
                     self._outputs[index].name,
                 )
+        outputs += results  # a training step's gradients, which are no ports of its graph
         return outputs
 
 
