@@ -22,7 +22,7 @@ from ipu_bridge.errors import (
 if TYPE_CHECKING:
     from ipu_bridge.api.compiling import compile, load
     from ipu_bridge.api.model import Model
-    from ipu_bridge.autodiff.optimizers import SGD, Adam, AdamW
+    from ipu_bridge.autodiff.optimizers import LAMB, SGD, Adam, AdamW, RMSprop
     from ipu_bridge.frontends.preprocess import Preprocess
     from ipu_bridge.lowering.user_operators import operator
     from ipu_bridge.serving.client import connect
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "LAMB",
     "SGD",
     "Adam",
     "AdamW",
@@ -42,6 +43,7 @@ __all__ = [
     "Model",
     "OptionError",
     "Preprocess",
+    "RMSprop",
     "RemoteError",
     "Trainer",
     "TrainingError",
@@ -53,7 +55,7 @@ __all__ = [
 
 # Loaded on first use: onnx and its companions take a second, which `--help` should not pay.
 _HOMES = {
-    **dict.fromkeys(["SGD", "Adam", "AdamW"], "autodiff.optimizers"),
+    **dict.fromkeys(["SGD", "Adam", "AdamW", "RMSprop", "LAMB"], "autodiff.optimizers"),
     **dict.fromkeys(["compile", "load"], "api.compiling"),
     "Model": "api.model",
     "Preprocess": "frontends.preprocess",

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ipu_bridge.autodiff.backward import Backward
 from ipu_bridge.autodiff.losses import Loss
-from ipu_bridge.autodiff.optimizers import Optimizer
+from ipu_bridge.autodiff.optimizers import Groups
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Recipe:
     """The choices that concern training, as opposed to compiling."""
 
     loss: Loss
-    optimizer: Optimizer
+    optimizer: Groups
     accumulation: int
     loss_scale: float
     recompute: bool

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.autodiff.optimizers import Optimizer
+from ipu_bridge.autodiff.optimizers import Groups
 from ipu_bridge.base.dtypes import F32, Array
 from ipu_bridge.base.files import StrPath
 from ipu_bridge.errors import FileError, OptionError
@@ -26,7 +26,7 @@ class Selection:
     """The trained tensors, and those that a checkpoint may add to or take from them."""
 
     parameters: Mapping[str, Parameter]
-    optimizer: Optimizer
+    optimizer: Groups
     weights: tuple[str, ...]
     statistics: tuple[str, ...]
     # Whether these are weights is our guess, or their gradient is stopped and was not always.
@@ -34,12 +34,13 @@ class Selection:
 
     def start(self, seed: int) -> Checkpoint:
         """The state before the first step."""
-        tensors = {}
+        tensors: dict[str, tuple[Array, ...]] = {}
         for name in (*self.weights, *self.statistics):
             data = np.array(self.parameters[name].data, F32)
-            moments = self.optimizer.moments if name not in self.statistics else 0
-            tensors[name] = (data, *[np.zeros_like(data)] * moments)
-        return Checkpoint(self.optimizer.kind, seed, 0, 0, tensors)
+            tensors[name] = (data,)
+            if name not in self.statistics:
+                tensors[name] += self.optimizer.initial_moments(name, data.shape)
+        return Checkpoint(self.optimizer.kind, seed, self.optimizer.initial_steps, 0, tensors)
 
     def check(self, checkpoint: Checkpoint, path: StrPath) -> Checkpoint:
         """Refuse a checkpoint of another model or optimizer.
@@ -83,10 +84,14 @@ def select(
     graph: ir.Graph,
     loss: ir.Value,
     frozen: Collection[str],
-    optimizer: Optimizer,
+    optimizer: Groups,
 ) -> Selection:
     """`frozen` holds names, or patterns with * and ?."""
-    free = dict(parameters)
+    free = {
+        name: parameter
+        for name, parameter in parameters.items()
+        if name in optimizer.group_of or parameter.kind == "statistic"
+    }
     for pattern in frozen:
         names = [n for n in graph.initializers if n == pattern or fnmatch.fnmatchcase(n, pattern)]
         if not names:
@@ -118,7 +123,7 @@ def select(
     return Selection(parameters, optimizer, tuple(weights), statistics, guessed | stopped)
 
 
-def _require_plain(name: str, parameter: Parameter, optimizer: Optimizer) -> None:
+def _require_plain(name: str, parameter: Parameter, optimizer: Groups) -> None:
     """Paddle's optimizers heed a parameter's own settings, which ours would pass over."""
     if not parameter.is_registered:
         raise OptionError(
@@ -139,9 +144,9 @@ def _require_plain(name: str, parameter: Parameter, optimizer: Optimizer) -> Non
     )
 
 
-def _decays_alike(parameter: Parameter, optimizer: Optimizer) -> bool:
+def _decays_alike(parameter: Parameter, optimizer: Groups) -> bool:
     if parameter.regularizer is None:
         return True
-    if optimizer.kind == "adamw":  # its own decay is apart from any regularizer
+    if optimizer.kind in ("adamw", "lamb"):  # its own decay is apart from any regularizer
         return parameter.regularizer[1] == 0
-    return parameter.regularizer == ("L2Decay", optimizer.weight_decay)
+    return parameter.regularizer == ("L2Decay", optimizer.first[0].weight_decay)

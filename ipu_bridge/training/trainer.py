@@ -53,6 +53,7 @@ from ipu_bridge.runtime.runner import Runner
 from ipu_bridge.training import fitting
 from ipu_bridge.training.batches import inputs_and_labels, loss_inputs, model_inputs, split_batch
 from ipu_bridge.training.selection import select
+from ipu_bridge.training.torch_optimizer import groups_of
 from ipu_bridge.training.variables import Variables
 
 _HALF_LOSS_SCALE = 256.0
@@ -95,7 +96,7 @@ class Trainer(Provider):
             loss: "cross_entropy" (of logits), "mse", "l1", "binary_cross_entropy" or
                 "binary_cross_entropy_with_logits", on the first output; "output", if that is the
                 loss already; or the name of a tensor of the model that is.
-            optimizer: an `SGD`, `Adam` or `AdamW`.
+            optimizer: an `SGD`, `Adam`, `AdamW`, `RMSprop` or `LAMB`.
             ignore_index: the label that "cross_entropy" leaves out.
             frozen: names, or patterns with *, of weights and statistics that stay as they are.
             gradient_accumulation: micro-batches that one step takes, joined along axis 0.
@@ -106,10 +107,8 @@ class Trainer(Provider):
         source, options = with_results(source, options)
         checked = options_for(Trainer.__init__, options)
         one_of("precision", checked.precision, ("fp32", "fp16"))
-        if not isinstance(optimizer, Optimizer) or not isinstance(loss, str):
-            raise OptionError(
-                f"optimizer must be our SGD, Adam or AdamW, and loss a name such as {LOSSES}."
-            )
+        if not isinstance(loss, str):
+            raise OptionError(f"loss must be a name such as {LOSSES}.")
         self.device = devices.choose(device, timeout, cache_dir)
         if launch := sdk.poprun():
             checked = replace(checked, replicas=launch.local_replicas)
@@ -120,9 +119,10 @@ class Trainer(Provider):
         checked = _ending_at_loss(checked, loss, graph)
         if loss_scale is None:
             loss_scale = _default_loss_scale(checked, graph)
+        groups = groups_of(optimizer, self._source)
         self._recipe = Recipe(
             Loss(loss, whole("ignore_index", ignore_index, -(2**31), 2**31 - 1)),
-            optimizer,
+            groups,
             count("gradient_accumulation", gradient_accumulation),
             number("loss_scale", loss_scale, 2**-24, 2**24),
             flag("recompute", recompute),
@@ -132,7 +132,7 @@ class Trainer(Provider):
         )
         first_output = chosen_outputs(graph, checked.outputs)[0]
         self._selection = select(
-            self._source.parameters, graph, first_output, names("frozen", frozen), optimizer
+            self._source.parameters, graph, first_output, names("frozen", frozen), groups
         )
         self._has_reported_idle = False
         self._shapes = self._request.batching.known_shapes()  # those of the latest step

@@ -10,14 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from ipu_bridge.autodiff.optimizers import SGD, AdamW, Optimizer
+from ipu_bridge.autodiff.optimizers import SGD, Adam, AdamW, Groups
 from ipu_bridge.autodiff.recipe import Recipe
 from ipu_bridge.runtime.popart import sdk
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 
 
-def device_can_update(optimizer: Optimizer) -> bool:
+def device_can_update(groups: Groups) -> bool:
+    optimizer = groups.first[0]
+    if len(groups.first) > 1 or groups.variable != {"learning_rate"}:
+        return False
+    if groups.kind not in ("sgd", "adam", "adamw") or (
+        isinstance(optimizer, SGD) and optimizer.dampening
+    ):
+        return False
+    if isinstance(optimizer, Adam) and not optimizer.bias_correction:
+        return False
     if optimizer.max_grad_norm is None or isinstance(optimizer, AdamW):
         return True
     return not (optimizer.momentum if isinstance(optimizer, SGD) else optimizer.weight_decay)
@@ -29,7 +38,7 @@ def updating(recipe: Recipe, rate: float, micro_batches: int) -> Any:
     The driver gives SGD the sum of the gradients, since PopART's mean leaves Nesterov's direct
     term undivided. So the division is moved into the settings, and the velocity is stored as ours.
     """
-    optimizer, max_norm = recipe.optimizer, recipe.optimizer.max_grad_norm
+    optimizer, max_norm = recipe.optimizer.first[0], recipe.optimizer.max_grad_norm
     fixed = optimizer.popart_values()
     fixed |= {"lossScaling": recipe.loss_scale, "defaultWeightDecay": optimizer.weight_decay}
     if isinstance(optimizer, SGD):

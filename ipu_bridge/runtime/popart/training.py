@@ -19,7 +19,7 @@ from ipu_bridge.runtime.popart import instances, optimizers, sdk
 from ipu_bridge.runtime.popart.engine import Engine
 from ipu_bridge.runtime.processes import processes
 from ipu_bridge.runtime.session import diverged
-from ipu_bridge.runtime.simulator.training import Update
+from ipu_bridge.runtime.simulator.update import Update
 
 # The device has updated its weights by the time a loss is seen to be bad. So they are copied to
 # the host this often, to have whole ones to go back to.
@@ -39,7 +39,7 @@ class TrainingEngine(Engine):
     ) -> None:
         self._recipe, optimizer = gradients.recipe, gradients.recipe.optimizer
         self._snapshot_step = int(variables[STEPS])
-        self._rate = optimizer.rate_at(self._snapshot_step)
+        self._rate = optimizer.at(self._snapshot_step)[0].rate_at(0)
         settings = self._settings()
         replicas = settings.get("global_replicas", segment.placement.replicas)
         self._summed_batches = self._recipe.accumulation * replicas
@@ -95,7 +95,7 @@ class TrainingEngine(Engine):
 
     def run(self, inputs: Sequence[IArray]) -> list[Array]:
         steps, group = self._steps, processes()
-        rate = self._recipe.optimizer.rate_at(steps)
+        rate = self._recipe.optimizer.at(steps)[0].rate_at(0)
         if rate != self._rate and self._host_update is None:
             self._rate = rate
             self.driver.set_optimizer(self._optimizer())

@@ -1,0 +1,92 @@
+"""The optimizer's update on the simulator: in a training graph, or as a graph of its own."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ipu_bridge.autodiff.optimizers import Groups
+from ipu_bridge.base.dtypes import F32, Array
+from ipu_bridge.dialect.builder import Builder
+from ipu_bridge.dialect.values import dims, new_value
+from ipu_bridge.executable.executable import STEPS, weight_variable
+from ipu_bridge.runtime.simulator.graph import Feeds, SimulatedGraph
+from ipu_bridge.runtime.simulator.training_translation import TrainingTranslation
+from ipu_bridge.runtime.simulator.watch import Watch
+
+Variables = dict[str, Array]
+
+
+class TrainingGraph(SimulatedGraph):
+    """A graph that reads trained weights from the variables, and gives its results in float32."""
+
+    translation: TrainingTranslation
+
+    def __init__(self, weights: Mapping[str, ir.Value], watch: Watch) -> None:
+        super().__init__(TrainingTranslation, watch)
+        self._weights = weights
+        for name, value in weights.items():
+            self.read_variable(weight_variable(name), value)
+
+    def new_input(self, shape: Sequence[int]) -> tuple[ir.Value, str]:
+        value = new_value(F32, shape)
+        return value, self.translation.input(value)
+
+    def give(self, values: Iterable[ir.Value]) -> None:
+        self.results += map(self.translation.result, values)
+
+    def replace_variable(self, name: str, value: ir.Value) -> None:
+        self.updates[name] = self.translation.result(value)
+
+    def add_update(self, groups: Groups, sums: Mapping[str, ir.Value], share: float) -> None:
+        """Add the optimizer, and a result that is finite if all the gradients are.
+
+        `share` times one of the `sums` is the mean gradient, without the loss scale.
+        """
+        g = Builder(ir.Graph([], [], nodes=[]))
+        inputs = [{key: self.new_input([]) for key in own.scalars(0)} for own in groups.first]
+        scalars = [{key: value for key, (value, _) in own.items()} for own in inputs]
+        self._groups = groups
+        self._scalars = [{key: feed for key, (_, feed) in own.items()} for own in inputs]
+        gradients = [value if share == 1 else g.mul(value, share) for value in sums.values()]
+        totals = [g.reduce("ReduceSum", g.reshape(value, [-1]), [0]) for value in gradients]
+        total, results = functools.reduce(g.add, totals), {}
+        for name, gradient in zip(sums, groups.first[0].clipped(g, gradients), strict=True):
+            state, group = [self._weights[name]], groups.group_of[name]
+            for moment in range(1, 1 + groups.moments):
+                state.append(new_value(F32, dims(gradient)))
+                self.read_variable(weight_variable(name, moment), state[-1])
+            updated = groups.first[group].update(g, gradient, state, scalars[group])
+            results.update({weight_variable(name, i): value for i, value in enumerate(updated)})
+        self.add(g.graph)
+        self.give([total])
+        for variable, value in results.items():
+            self.replace_variable(variable, value)
+
+    def optimizer_feeds(self, steps: int) -> Feeds:
+        feeds = {}
+        for settings, own in zip(self._groups.at(steps), self._scalars, strict=True):
+            values = {**settings.optional_scalars, **settings.scalars(steps)}
+            feeds.update({feed: np.array(values[key], F32) for key, feed in own.items()})
+        return feeds
+
+
+class Update:
+    """The optimizer as a graph of its own, for gradients that were summed elsewhere."""
+
+    def __init__(self, groups: Groups, weights: Mapping[str, ir.Value], share: float) -> None:
+        self._graph = graph = TrainingGraph(weights, Watch(set()))
+        sums = {name: graph.new_input(dims(value)) for name, value in weights.items()}
+        self._sums = [feed for _, feed in sums.values()]
+        graph.add_update(groups, {name: value for name, (value, _) in sums.items()}, share)
+        graph.load()
+
+    def __call__(self, sums: Sequence[Array], variables: Variables) -> tuple[Array, Variables]:
+        """A number that is finite if all the gradients are, and the new weights and moments."""
+        feeds = self._graph.optimizer_feeds(int(variables[STEPS]))
+        feeds.update(zip(self._sums, sums, strict=True))
+        (total,), new = self._graph.run(feeds, variables)
+        return total, new
