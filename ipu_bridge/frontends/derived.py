@@ -51,6 +51,10 @@ class WithWeights(_Derived):
     def __init__(self, inner: Source, weights: Mapping[str, Array]) -> None:
         super().__init__(inner)
         self._weights = weights
+        self.state = {
+            name: own._replace(initial=weights.get(name, own.initial).astype(own.initial.dtype))
+            for name, own in inner.state.items()
+        }
 
     def _changed(self, model: ir.Model) -> ir.Model:
         return with_weights(model, self._weights)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,8 @@ from ipu_bridge.base.dtypes import F32, Array
 from ipu_bridge.base.files import StrPath, as_path, read_arrays, written_atomically
 from ipu_bridge.errors import FileError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = "checkpoint.json"
-_PREFIXES = ("weight", "moment1", "moment2")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Checkpoint:
     batches_seen: int  # by the `fit` that was under way
     # By the source's name: the value, and then the optimizer's moments if it has any.
     tensors: Mapping[str, tuple[Array, ...]]
+    buffers: Mapping[str, Array] = field(default_factory=dict)  # that the model's forward updates
 
 
 def save(checkpoint: Checkpoint, path: StrPath) -> None:
@@ -41,9 +42,9 @@ def save(checkpoint: Checkpoint, path: StrPath) -> None:
     }
     arrays: dict[str, Any] = {_HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8)}
     for name, tensors in checkpoint.tensors.items():
-        arrays.update(
-            (f"{prefix}/{name}", x) for prefix, x in zip(_PREFIXES, tensors, strict=False)
-        )
+        arrays[f"weight/{name}"], *moments = tensors
+        arrays.update((f"moment{index}/{name}", x) for index, x in enumerate(moments, 1))
+    arrays.update((f"buffer/{name}", x) for name, x in checkpoint.buffers.items())
     with written_atomically(path) as file:
         np.savez(file, **arrays)
 
@@ -65,7 +66,8 @@ def load(path: StrPath) -> Checkpoint:
         header = json.loads(arrays.pop(_HEADER).tobytes())
         if header["format_version"] > FORMAT_VERSION:
             raise FileError(f"{path} is a checkpoint of a newer release. Upgrade ipu_bridge.")
-        return _read_version_1(header, arrays)
+        read = _read_version_2 if header["format_version"] == 2 else _read_version_1
+        return read(header, arrays)
     except (KeyError, TypeError, ValueError, OverflowError):
         raise FileError(f"{path} is not a checkpoint of ipu_bridge.") from None
 
@@ -88,3 +90,18 @@ def _read_version_1(header: Mapping[str, Any], arrays: dict[str, Array]) -> Chec
         batches_seen=abs(int(header["batches_seen"])),
         tensors=tensors,
     )
+
+
+def _read_version_2(header: Mapping[str, Any], arrays: dict[str, Array]) -> Checkpoint:
+    """This reader is frozen too. Version 2 adds buffers, and moments after the second."""
+    keys = [key for key in arrays if key.startswith("buffer/")]
+    buffers = {key.removeprefix("buffer/"): arrays.pop(key) for key in keys}
+    further: dict[str, list[Array]] = {}
+    for name in [key.removeprefix("moment2/") for key in arrays if key.startswith("moment2/")]:
+        later = (f"moment{index}/{name}" for index in itertools.count(3))
+        further[name] = [arrays.pop(key) for key in itertools.takewhile(arrays.__contains__, later)]
+    found = _read_version_1(header, arrays)
+    tensors = {name: (*own, *further.get(name, ())) for name, own in found.tensors.items()}
+    if any((x.shape, x.dtype) != (own[0].shape, F32) for own in tensors.values() for x in own):
+        raise ValueError("a moment differs from its weight")
+    return replace(found, tensors=tensors, buffers=buffers)

@@ -12,7 +12,6 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.autodiff.losses import CROSS_ENTROPY, LOSSES, Loss
-from ipu_bridge.autodiff.optimizers import Optimizer
 from ipu_bridge.autodiff.recipe import Recipe
 from ipu_bridge.base.checks import count, flag, names, number, one_of, whole
 from ipu_bridge.base.dtypes import Array
@@ -35,6 +34,7 @@ from ipu_bridge.executable.executable import (
     TRAIN,
     Executable,
     Variant,
+    buffer_variable,
     weight_variable,
 )
 from ipu_bridge.executable.onnx_export import export_onnx
@@ -52,6 +52,9 @@ from ipu_bridge.runtime.processes import processes
 from ipu_bridge.runtime.runner import Runner
 from ipu_bridge.training import fitting
 from ipu_bridge.training.batches import inputs_and_labels, loss_inputs, model_inputs, split_batch
+from ipu_bridge.training.buffers import Buffers
+from ipu_bridge.training.kept import Kept
+from ipu_bridge.training.scheduling import Scheduling
 from ipu_bridge.training.selection import select
 from ipu_bridge.training.torch_optimizer import groups_of
 from ipu_bridge.training.variables import Variables
@@ -64,21 +67,24 @@ _Rows = TypeVar("_Rows", bound=Sequence[Any] | Array)
 class Trainer(Provider):
     """Trains a copy of a model's weights. `ipu_bridge.compile(trainer)` gives the trained model."""
 
-    @with_option_keywords(
-        without=("tolerance", "batches_per_step", "batch_size", "state", "host_fallback")
-    )
+    @with_option_keywords(without=("tolerance", "batch_size", "state", "host_fallback"))
     @reporting_host_faults
     def __init__(
         self,
         source: Any,
         *,
         loss: str,
-        optimizer: Optimizer,
+        optimizer: Any,
+        scheduler: Any = None,
         ignore_index: int = -100,
         frozen: str | Iterable[str] | None = None,
         gradient_accumulation: int = 1,
         loss_scale: float | None = None,
         recompute: bool = False,
+        stochastic_rounding: bool = False,
+        offload_optimizer_state: bool = False,
+        keep_outputs: bool = False,
+        keep_gradients: str | Iterable[str] | None = None,
         seed: int = 0,
         input_shapes: Mapping[str, Sequence[int]] | None = None,
         example_inputs: Any = None,
@@ -92,17 +98,24 @@ class Trainer(Provider):
         """The arguments that are not described here are those of `compile`.
 
         Args:
-            source: an ONNX or Paddle model, as for `compile`, or a `paddle.nn.Layer`.
+            source: an ONNX or Paddle model, as for `compile`, a `paddle.nn.Layer` or a
+                `torch.nn.Module`.
             loss: "cross_entropy" (of logits), "mse", "l1", "binary_cross_entropy" or
                 "binary_cross_entropy_with_logits", on the first output; "output", if that is the
                 loss already; or the name of a tensor of the model that is.
-            optimizer: an `SGD`, `Adam`, `AdamW`, `RMSprop` or `LAMB`.
+            optimizer: an `SGD`, `Adam`, `AdamW`, `RMSprop` or `LAMB`; or one of torch's first
+                four, made for the module's parameters.
+            scheduler: a torch scheduler of that optimizer, which is stepped after each update.
             ignore_index: the label that "cross_entropy" leaves out.
             frozen: names, or patterns with *, of weights and statistics that stay as they are.
             gradient_accumulation: micro-batches that one step takes, joined along axis 0.
             loss_scale: keeps small gradients from vanishing; by default 256 in half precision.
             recompute: on an IPU, trade time for memory by computing activations twice.
-            seed: of Dropout.
+            stochastic_rounding: round to half precision at random, so that the errors cancel.
+            offload_optimizer_state: keep the moments off the chip, to trade time for memory.
+            keep_outputs: leave the model's outputs in `outputs` after each step.
+            keep_gradients: names of weights whose gradients each step leaves in `gradients`.
+            seed: of Dropout and of stochastic rounding.
         """
         source, options = with_results(source, options)
         checked = options_for(Trainer.__init__, options)
@@ -113,20 +126,27 @@ class Trainer(Provider):
         if launch := sdk.poprun():
             checked = replace(checked, replicas=launch.local_replicas)
         self._source = open_source(source, example_inputs, input_shapes, checked.outputs, True)
-        if self._source.state:
-            raise OptionError("The model has variables of its own. Train its source instead.")
+        accumulation = count("gradient_accumulation", gradient_accumulation)
+        buffers = Buffers(self._source, accumulation)
         graph = self._source.graph({}, training=True).graph
-        checked = _ending_at_loss(checked, loss, graph)
+        checked = _ending_at_loss(
+            checked, loss, graph, self._source, flag("keep_outputs", keep_outputs)
+        )
         if loss_scale is None:
             loss_scale = _default_loss_scale(checked, graph)
         groups = groups_of(optimizer, self._source)
         self._recipe = Recipe(
             Loss(loss, whole("ignore_index", ignore_index, -(2**31), 2**31 - 1)),
             groups,
-            count("gradient_accumulation", gradient_accumulation),
+            accumulation,
             number("loss_scale", loss_scale, 2**-24, 2**24),
             flag("recompute", recompute),
+            flag("stochastic_rounding", stochastic_rounding),
+            flag("offload_optimizer_state", offload_optimizer_state),
+            keep_outputs,
+            names("keep_gradients", keep_gradients),
         )
+        self._scheduling, self._kept = Scheduling(scheduler, optimizer), Kept(self._recipe)
         self._request = make_request(
             self._source, checked, input_shapes, example_inputs, constant_inputs, dump=dump
         )
@@ -139,7 +159,13 @@ class Trainer(Provider):
         runners = functools.partial(
             _runners, self._source, self._request, self._recipe, self.device
         )
-        self._variables = Variables(self._selection, runners, whole("seed", seed, 0, 2**64))
+        self._variables = Variables(
+            self._selection,
+            buffers,
+            runners,
+            whole("seed", seed, 0, 2**64),
+            self._scheduling.resume,
+        )
         processes().offer(None)  # or a trainer that was dropped unclosed would keep its IPUs
         if self._shapes is not None:
             self._variant(TRAIN, self._shapes)
@@ -158,8 +184,18 @@ class Trainer(Provider):
     @property
     @reporting_host_faults
     def weights(self) -> dict[str, Array]:
-        """Copies of the trained weights and BatchNorm statistics, by the source's names."""
+        """Copies of the trained weights, statistics and buffers, by the source's names."""
         return self._variables.weights()
+
+    @property
+    def outputs(self) -> dict[str, Array]:
+        """With `keep_outputs`, the latest step's outputs, its micro-batches joined along axis 0."""
+        return self._kept.outputs
+
+    @property
+    def gradients(self) -> dict[str, Array]:
+        """Those of `keep_gradients` in each micro-batch of the latest step, joined along axis 0."""
+        return self._kept.gradients
 
     @property
     def rank(self) -> int:
@@ -178,7 +214,7 @@ class Trainer(Provider):
 
     @reporting_host_faults
     def step(self, inputs: Any, labels: Any = None) -> float:
-        """Update the weights once, and return the mean loss before that.
+        """Update the weights, `batches_per_step` times, and return the mean loss before that.
 
         `inputs` is a tensor, a tuple in the model's order, or a dict by name. It may also be a
         whole batch as `fit` takes it, with the labels in it.
@@ -240,7 +276,7 @@ class Trainer(Provider):
         return self._variables.load(path, missing_ok)
 
     def write_back(self, layer: Any = None) -> None:
-        """Copy the trained weights into the Paddle layer: by default, the source."""
+        """Copy the trained weights into a live layer or module: by default, the source."""
         self._source.write_back(self.weights, layer)
 
     @reporting_host_faults
@@ -252,6 +288,9 @@ class Trainer(Provider):
     def export_training_onnx(self, path: StrPath) -> None:
         """Write the lowered graph, ending in "loss", for a stock `popart.TrainingSession`."""
         weights = {weight_variable(name): data for name, data in self.weights.items()}
+        weights |= {
+            buffer_variable(name): weights[weight_variable(name)] for name in self._source.state
+        }
         export_onnx(popart_model(self._current().device_segments[0], weights), path)
 
     def report(self) -> Report:
@@ -320,14 +359,19 @@ class Trainer(Provider):
 
     def _run(self, entry: str, arrays: Sequence[IArray], targets: Sequence[IArray]) -> float:
         batching = self._runner.entries[entry].batching
-        shapes = batching.shapes_for(tuple(map(IArray.shape, arrays)))
+        call = tuple(map(IArray.shape, arrays))
+        shapes = batching.shapes_for(call)
         if entry == EVALUATE:
             self._variables.update_evaluator()
         step = self._runner_of(entry).step(entry, shapes)
         if entry == TRAIN:
             self._shapes = shapes
-        (loss,) = step([*batching.padded(arrays), *targets])
-        return float(loss)
+        losses, *shown = step([*batching.padded(arrays), *targets])
+        if entry == TRAIN:
+            if shown:
+                self._kept.take(shown, self._runner.variant(TRAIN, shapes), batching, call)
+            self._scheduling.advance(self._request.options.batches_per_step)
+        return float(losses.mean())
 
     def _step_if_usable(self, batch: Any) -> float | None:
         inputs, labels = split_batch(batch, self._recipe.loss)
@@ -350,9 +394,13 @@ class Trainer(Provider):
         return True
 
 
-def _ending_at_loss(options: Options, loss: str, graph: ir.Graph) -> Options:
+def _ending_at_loss(
+    options: Options, loss: str, graph: ir.Graph, source: Source, keeps_outputs: bool
+) -> Options:
     if loss not in LOSSES and loss in {value.name for node in graph for value in node.outputs}:
-        return replace(options, outputs=(loss,))
+        own = graph.outputs[: len(graph.outputs) - len(source.state)]
+        others = options.outputs or [value.name or "" for value in own]
+        return replace(options, outputs=(loss, *others) if keeps_outputs else (loss,))
     if loss not in (*LOSSES, "output"):
         raise OptionError(
             f"loss must be one of {(*LOSSES, 'output')}, or a tensor's name; got {loss!r}."

@@ -133,7 +133,7 @@ class TrainingEngine(Engine):
 
     def _update_on_host(self, update: Update) -> None:
         arrays = self._from_device()
-        total, new = update([arrays[name] for name in self._weights], self._variables)
+        total, new = update([arrays[name] for name in self._weights], self._variables, self._steps)
         if not math.isfinite(total):
             raise self._rolled_back("gradient")
         new |= {name: arrays[name] for name in self._statistics}

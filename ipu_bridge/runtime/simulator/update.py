@@ -66,9 +66,9 @@ class TrainingGraph(SimulatedGraph):
         for variable, value in results.items():
             self.replace_variable(variable, value)
 
-    def optimizer_feeds(self, steps: int) -> Feeds:
+    def optimizer_feeds(self, steps: int, settings_step: int) -> Feeds:
         feeds = {}
-        for settings, own in zip(self._groups.at(steps), self._scalars, strict=True):
+        for settings, own in zip(self._groups.at(settings_step), self._scalars, strict=True):
             values = {**settings.optional_scalars, **settings.scalars(steps)}
             feeds.update({feed: np.array(values[key], F32) for key, feed in own.items()})
         return feeds
@@ -84,9 +84,11 @@ class Update:
         graph.add_update(groups, {name: value for name, (value, _) in sums.items()}, share)
         graph.load()
 
-    def __call__(self, sums: Sequence[Array], variables: Variables) -> tuple[Array, Variables]:
+    def __call__(
+        self, sums: Sequence[Array], variables: Variables, settings_step: int
+    ) -> tuple[Array, Variables]:
         """A number that is finite if all the gradients are, and the new weights and moments."""
-        feeds = self._graph.optimizer_feeds(int(variables[STEPS]))
+        feeds = self._graph.optimizer_feeds(int(variables[STEPS]), settings_step)
         feeds.update(zip(self._sums, sums, strict=True))
         (total,), new = self._graph.run(feeds, variables)
         return total, new
