@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import HOST_DTYPES, Array, Dims, DType
-from ipu_bridge.errors import CompileError, Problem
+from ipu_bridge.errors import CompileError, OptionError, Problem
 from ipu_bridge.frontends.parameters import Parameter, parameters_of
 from ipu_bridge.interface.convention import Convention
 from ipu_bridge.interface.signature import TensorSpec
@@ -62,6 +62,13 @@ class Source(abc.ABC):
     def parameters(self) -> Mapping[str, Parameter]:
         """Every float tensor that the model stores, under the source's names."""
         return parameters_of(self.graph(self.example_shapes or {}, training=True).graph)
+
+    def names_of(self, tensors: Iterable[Any]) -> list[str]:
+        """The names of the parameters that a torch optimizer holds."""
+        raise OptionError(
+            "A torch optimizer trains only the torch module whose parameters it holds. Give that "
+            "module, or use ipu_bridge's own SGD, Adam, AdamW, RMSprop or LAMB."
+        )
 
     @abc.abstractmethod
     def write_back(self, weights: Mapping[str, Array], target: Any) -> None:

@@ -42,4 +42,6 @@ class Scheduling:
                 taken,
                 steps,
             )
+        if self._scheduler is not None and steps > taken:
+            self._scheduler.optimizer._opt_called = True  # or torch warns that it steps first
         self.advance(max(steps - taken, 0))

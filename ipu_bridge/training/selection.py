@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.autodiff.optimizers import Groups
+from ipu_bridge.autodiff.optimizers import Groups, Optimizer
 from ipu_bridge.base.dtypes import F32, Array
 from ipu_bridge.base.files import StrPath
 from ipu_bridge.errors import FileError, OptionError
@@ -18,6 +18,8 @@ from ipu_bridge.frontends.parameters import Parameter
 from ipu_bridge.training.barriers import cut_off
 from ipu_bridge.training.checkpoint import Checkpoint
 
+# Their own decay acts on the weights, and a regularizer would be added to the gradient as well.
+_DECAY_APART = ("adamw", "lamb")
 _log = logging.getLogger("ipu_bridge")
 
 
@@ -124,29 +126,51 @@ def select(
 
 
 def _require_plain(name: str, parameter: Parameter, optimizer: Groups) -> None:
-    """Paddle's optimizers heed a parameter's own settings, which ours would pass over."""
+    """Refuse those of a Paddle parameter's own settings that no group can stand for."""
     if not parameter.is_registered:
         raise OptionError(
             f"The export trains {name!r}, which is not in the layer's state_dict. Make it "
             "a parameter, or remove the hook, such as weight_norm, that computes it."
         )
-    if parameter.rate_factor != 1:
-        setting, remedy = "learning rate", 'optimize_attr["learning_rate"] = 1.0'
-    elif not _decays_alike(parameter, optimizer):
+    if not _can_decay(parameter, optimizer.kind):
         setting, remedy = "regularizer", "regularizer = None"
     elif optimizer.max_grad_norm is not None and not parameter.is_clipped:
         setting, remedy = "need_clip", "need_clip = True"
     else:
         return
     raise OptionError(
-        f"The parameter {name!r} has its own {setting}, but one optimizer updates all weights "
-        f"alike. Freeze it, or set its {remedy}."
+        f"The parameter {name!r} has its own {setting}, which this optimizer cannot follow. "
+        f"Freeze it, or set its {remedy}."
     )
 
 
-def _decays_alike(parameter: Parameter, optimizer: Groups) -> bool:
+def _can_decay(parameter: Parameter, kind: str) -> bool:
     if parameter.regularizer is None:
         return True
-    if optimizer.kind in ("adamw", "lamb"):  # its own decay is apart from any regularizer
-        return parameter.regularizer[1] == 0
-    return parameter.regularizer == ("L2Decay", optimizer.first[0].weight_decay)
+    regularizer, strength = parameter.regularizer
+    if kind in _DECAY_APART:
+        return strength == 0
+    return regularizer == "L2Decay" and strength is not None
+
+
+def own_groups(optimizer: Optimizer, parameters: Mapping[str, Parameter]) -> Groups:
+    """One group for each learning rate factor and L2 regularizer that the parameters have."""
+    indices = {(1.0, optimizer.weight_decay): 0}
+    group_of = {}
+    for name, parameter in parameters.items():
+        factor, decay = 1.0, optimizer.weight_decay
+        if parameter.kind == "learnt":
+            factor = parameter.rate_factor
+            if parameter.regularizer and optimizer.kind not in _DECAY_APART:
+                decay = parameter.regularizer[1] or 0.0
+        group_of[name] = indices.setdefault((factor, decay), len(indices))
+    return Groups([_adjusted(optimizer, factor, decay) for factor, decay in indices], group_of)
+
+
+def _adjusted(optimizer: Optimizer, factor: float, decay: float) -> Optimizer:
+    def rate(step: int) -> float:
+        return factor * optimizer.rate_at(step)
+
+    if factor == 1:
+        return replace(optimizer, weight_decay=decay)
+    return replace(optimizer, learning_rate=rate, weight_decay=decay)

@@ -56,7 +56,7 @@ from ipu_bridge.training.buffers import Buffers
 from ipu_bridge.training.kept import Kept
 from ipu_bridge.training.scheduling import Scheduling
 from ipu_bridge.training.selection import select
-from ipu_bridge.training.torch_optimizer import groups_of
+from ipu_bridge.training.torch_optimizer import TorchGroups, groups_of
 from ipu_bridge.training.variables import Variables
 
 _HALF_LOSS_SCALE = 256.0
@@ -134,7 +134,7 @@ class Trainer(Provider):
         )
         if loss_scale is None:
             loss_scale = _default_loss_scale(checked, graph)
-        groups = groups_of(optimizer, self._source)
+        groups = groups_of(optimizer, self._source, checked.batches_per_step)
         self._recipe = Recipe(
             Loss(loss, whole("ignore_index", ignore_index, -(2**31), 2**31 - 1)),
             groups,
@@ -276,8 +276,13 @@ class Trainer(Provider):
         return self._variables.load(path, missing_ok)
 
     def write_back(self, layer: Any = None) -> None:
-        """Copy the trained weights into a live layer or module: by default, the source."""
+        """Copy the trained weights into a live layer or module: by default, the source.
+
+        A torch optimizer is given its moments and steps, so that it can go on or be saved.
+        """
         self._source.write_back(self.weights, layer)
+        if isinstance(groups := self._recipe.optimizer, TorchGroups):
+            groups.write_state(self._variables.checkpoint())
 
     @reporting_host_faults
     def export_onnx(self, path: StrPath) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ipu_bridge
-from ipu_bridge import SGD, Adam, AdamW, Trainer
+from ipu_bridge import LAMB, SGD, Adam, AdamW, Trainer
 from tests.support import assert_close, normal
 
 paddle = pytest.importorskip("paddle")
@@ -68,6 +68,32 @@ def test_twenty_steps(net, name):
     assert trainer.evaluate(x, labels) == pytest.approx(
         float(F.cross_entropy(layer(tensor(x)), tensor(labels))), abs=1e-3
     )
+
+
+def test_lamb():
+    layer, batch = made("lstm")
+    ours = LAMB(0.02, epsilon=1e-4, weight_decay=0.1)
+    trainer = Trainer(layer, example_inputs=batch(0)[0], loss="cross_entropy", optimizer=ours)
+    theirs = optimizers.Lamb(0.02, 0.1, epsilon=1e-4, parameters=layer.parameters())
+    assert_trains_alike(layer, batch, trainer, theirs, F.cross_entropy)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_parameters_own_learning_rate_and_regularizer(name):
+    ours, theirs, settings = PAIRS[name]
+    decay = None if name == "adamw" else paddle.regularizer.L2Decay(0.5)
+    paddle.seed(0)
+    layer = paddle.nn.Sequential(
+        paddle.nn.Linear(4, 5, paddle.ParamAttr(learning_rate=0.25, regularizer=decay)),
+        paddle.nn.Linear(5, 3, paddle.ParamAttr(regularizer=paddle.regularizer.L2Decay(0.0))),
+    )
+
+    def batch(step):
+        return normal(8, 4, seed=step), normal(8, 3, seed=100 + step)
+
+    trainer = Trainer(layer, example_inputs=batch(0)[0], loss="mse", optimizer=ours)
+    optimizer = theirs(ours.learning_rate, parameters=layer.parameters(), **settings)
+    assert_trains_alike(layer, batch, trainer, optimizer, F.mse_loss)
 
 
 @pytest.mark.parametrize("name", PAIRS)

@@ -121,8 +121,7 @@ def with_attributes(**settings):
         (lambda: Net(through, nn.RReLU()), "random"),
         (lambda: Net(through, nn.utils.weight_norm(nn.Linear(4, 4))), "weight_norm"),
         (lambda: Net(lambda net, x: x % net.a(x)), "divisor"),
-        (lambda: with_attributes(learning_rate=0.1), "own learning rate"),
-        (lambda: with_attributes(regularizer=paddle.regularizer.L2Decay(0.1)), "own regularizer"),
+        (lambda: with_attributes(regularizer=paddle.regularizer.L1Decay(0.1)), "own regularizer"),
         (lambda: with_attributes(need_clip=False), "own need_clip"),
     ],
 )
@@ -132,7 +131,8 @@ def test_what_would_train_differently_is_refused(make, cause):
 
 
 def test_freezing_is_a_way_out():
-    assert set(trainer(with_attributes(learning_rate=2), frozen="0.weight").weights) == {"0.bias"}
+    layer = with_attributes(regularizer=paddle.regularizer.L1Decay(0.1))
+    assert set(trainer(layer, frozen="0.weight").weights) == {"0.bias"}
 
 
 @pytest.mark.parametrize("trains", [True, False])

@@ -47,31 +47,50 @@ class TrainingGraph(SimulatedGraph):
         `share` times one of the `sums` is the mean gradient, without the loss scale.
         """
         g = Builder(ir.Graph([], [], nodes=[]))
-        inputs = [{key: self.new_input([]) for key in own.scalars(0)} for own in groups.first]
-        scalars = [{key: value for key, (value, _) in own.items()} for own in inputs]
-        self._groups = groups
-        self._scalars = [{key: feed for key, (_, feed) in own.items()} for own in inputs]
         gradients = [value if share == 1 else g.mul(value, share) for value in sums.values()]
         totals = [g.reduce("ReduceSum", g.reshape(value, [-1]), [0]) for value in gradients]
-        total, results = functools.reduce(g.add, totals), {}
-        for name, gradient in zip(sums, groups.first[0].clipped(g, gradients), strict=True):
-            state, group = [self._weights[name]], groups.group_of[name]
-            for moment in range(1, 1 + groups.moments):
-                state.append(new_value(F32, dims(gradient)))
-                self.read_variable(weight_variable(name, moment), state[-1])
-            updated = groups.first[group].update(g, gradient, state, scalars[group])
-            results.update({weight_variable(name, i): value for i, value in enumerate(updated)})
+        total = functools.reduce(g.add, totals)
+        self._groups = groups
+        self._gradients = dict(zip(sums, groups.first[0].clipped(g, gradients), strict=True))
         self.add(g.graph)
         self.give([total])
-        for variable, value in results.items():
-            self.replace_variable(variable, value)
+        # For each weight, itself and its moments; for each group, the inputs of its scalars.
+        self._states = {name: [self._weights[name]] for name in sums}
+        self._scalars: list[dict[str, tuple[ir.Value, str]]] = [{} for _ in groups.first]
+        for name, state in self._states.items():
+            for moment in range(1, 1 + groups.moments):
+                state.append(new_value(F32, dims(state[0])))
+                self.read_variable(weight_variable(name, moment), state[-1])
+        for group, settings in enumerate(groups.first):
+            self._add_group(group, settings.scalars(0))
 
     def optimizer_feeds(self, steps: int, settings_step: int) -> Feeds:
-        feeds = {}
-        for settings, own in zip(self._groups.at(settings_step), self._scalars, strict=True):
-            values = {**settings.optional_scalars, **settings.scalars(steps)}
-            feeds.update({feed: np.array(values[key], F32) for key, feed in own.items()})
+        """If a term that was left out is needed now, the graph is first loaded again with it."""
+        feeds, is_outgrown = {}, False
+        for group, settings in enumerate(self._groups.at(settings_step)):
+            needed, inputs = settings.scalars(steps), self._scalars[group]
+            values = {**settings.optional_scalars, **needed}
+            if not needed.keys() <= inputs.keys():
+                self._add_group(group, values)
+                is_outgrown = True
+            feeds.update({feed: np.array(values[key], F32) for key, (_, feed) in inputs.items()})
+        if is_outgrown:
+            self.load()
         return feeds
+
+    def _add_group(self, group: int, scalar_names: Iterable[str]) -> None:
+        """Update the group's weights with these scalars, in place of any earlier update."""
+        g, inputs = Builder(ir.Graph([], [], nodes=[])), self._scalars[group]
+        inputs.update({key: self.new_input([]) for key in scalar_names if key not in inputs})
+        scalars = {key: value for key, (value, _) in inputs.items()}
+        settings, results = self._groups.first[group], {}
+        for name, gradient in self._gradients.items():
+            if self._groups.group_of[name] == group:
+                updated = settings.update(g, gradient, self._states[name], scalars)
+                results.update({weight_variable(name, i): value for i, value in enumerate(updated)})
+        self.add(g.graph)
+        for variable, value in results.items():
+            self.replace_variable(variable, value)
 
 
 class Update:

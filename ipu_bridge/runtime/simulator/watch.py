@@ -169,8 +169,8 @@ class Watch(Rounding):
         self._limits.setdefault(F64, []).append(limit)
 
     def outputs(self) -> list[str]:
-        """Write the outputs that `review` takes. It is called once, after the last node."""
-        names = []
+        """Write the outputs that `review` takes. It is called after the last node."""
+        names, self._bounds = [], []
         for element, limits in self._limits.items():
             extremes = [name for limit in limits for name in limit.extremes]
             joined = self.out.op("Concat", *extremes, axis=0)
