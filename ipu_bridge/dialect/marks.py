@@ -71,6 +71,8 @@ STOPS_GRADIENT = Mark[ir.Node, bool]("stops_gradient")
 UNTRACKED_WRITE = Mark[ir.Node, bool]("untracked_write")
 # Whether a BatchNormalization uses the batch's statistics in training, if the source says.
 BATCH_STATISTICS = Mark[ir.Node, bool]("batch_statistics")
+# A BatchNormalization whose running variance is the unbiased one, as torch's is.
+UNBIASED_VARIANCE = Mark[ir.Node, bool]("unbiased_variance")
 # Running statistics that were copied from this tensor, so that one BatchNormalization owns them.
 COPY_OF = Mark[ir.Value, str]("copy_of")
 # The source passes gradients through this node by a function that the graph does not have.

@@ -72,6 +72,8 @@ class Binding:
 
 def bindings(signature: inspect.Signature, example_inputs: Any, input_shapes: Any) -> list[Binding]:
     """What the examples can mean. There is a second reading only where `**kwargs` hides names."""
+    if example_inputs is None and not signature.parameters:
+        example_inputs = ()
     if example_inputs is None:
         if not input_shapes or not isinstance(input_shapes, Mapping):
             raise OptionError("A live model needs example_inputs, or input_shapes by name.")

@@ -15,7 +15,11 @@ def varied(example: Array) -> Array:
     """The example, with noise if it is uniform, which would hide a dropped sum or product."""
     if example.dtype.kind in "biu" or not example.size or example.min() != example.max():
         return example
-    return np.asarray(example + np.random.default_rng(0).random(example.shape), example.dtype)
+    noise = np.random.default_rng(0).random(example.shape)
+    # Probabilities and labels stay between 0 and 1, which a loss may insist on.
+    if 0 < example.max() <= 1:
+        return np.asarray(example * (1 - noise / 2), example.dtype)
+    return np.asarray(example + noise, example.dtype)
 
 
 def distance(got: Array, wanted: Array) -> float:

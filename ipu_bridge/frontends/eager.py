@@ -67,6 +67,9 @@ class Eager(abc.ABC):
     def running(self) -> contextlib.AbstractContextManager[None]:
         """The modes for a run. What the user's code raises in it becomes a `CompileError`."""
 
+    def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return self.model(*args, **kwargs)
+
     def refusal(self, cause: str, way_out: str) -> CompileError:
         return CompileError([Problem(self.label, self.kind, cause, way_out)])
 
@@ -105,7 +108,7 @@ class Eager(abc.ABC):
                 tensors = {name: self.tensor(examples[name]) for name in binding.examples}
                 versions = {name: self._version(x) for name, x in tensors.items()}
                 args, kwargs = binding.call_with(tensors)
-                returned = self.model(*args, **kwargs)
+                returned = self._call(args, kwargs)
             results = list(map(as_array, self.flattened(returned)))
             for name, tensor in tensors.items():
                 if self._version(tensor) != versions[name] or not _holds(tensor, examples[name]):

@@ -48,6 +48,8 @@ class LiveSource(Source):
     The buffers that its forward updates are further inputs and outputs, after the model's own.
     """
 
+    _is_trained = False
+
     def __init__(
         self, eager: Eager, signature: inspect.Signature, example_inputs: Any, input_shapes: Any
     ) -> None:
@@ -60,6 +62,8 @@ class LiveSource(Source):
         self.convention = Convention(self._binding.arguments, run.keys)
         self._find_state(run)
         self._use(self._binding.examples, are_real=example_inputs is not None)
+        if self._is_trained:  # all that it updates is written back
+            return
         # State rules out free rows, replicas and the server, so it is kept only where it shows.
         unread = _unread_inputs(self.graph({}).graph, self.state) if self.state else set()
         if not unread.isdisjoint(self.state):
@@ -139,9 +143,12 @@ class LiveSource(Source):
     def _resized(self, shapes: Mapping[str, Dims]) -> dict[str, Array]:
         return {n: repeated_to(x, shapes.get(n, x.shape)) for n, x in self._arguments.items()}
 
-    def _run_eagerly(self, examples: Mapping[str, Array]) -> list[Array]:
-        """The model's own results in inference mode, and then its new state."""
-        run = self._eager.run(self._binding, examples, self.state)
+    def _eager_in(self, training: bool) -> Eager:
+        return self._eager
+
+    def _run_eagerly(self, examples: Mapping[str, Array], training: bool = False) -> list[Array]:
+        """The model's own results, and then its new state."""
+        run = self._eager_in(training).run(self._binding, examples, self.state)
         if reshaped := self.state.keys() & run.changed:
             shapes = {name: examples[name].shape for name in self._binding.examples}
             raise self._eager.refusal(
@@ -160,7 +167,7 @@ class LiveSource(Source):
 
     @abc.abstractmethod
     def _capture(self, examples: Mapping[str, Array], training: bool) -> ir.Model:
-        """The graph for these examples. Unless `training`, it was compared with an eager run."""
+        """The graph for these examples, which in inference mode was compared with an eager run."""
 
 
 def _probes(binding: Binding) -> dict[str, Array]:

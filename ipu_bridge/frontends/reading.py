@@ -44,7 +44,9 @@ def open_source(
         return LayerSource(given, example_inputs, input_shapes, ends, training)
     if is_torch_model(given):
         if training:
-            raise OptionError(f"Export the {type(given).__name__} to ONNX to train it.")
+            from ipu_bridge.frontends.torch.trained_source import TrainedModuleSource
+
+            return TrainedModuleSource(given, example_inputs, input_shapes)
         from ipu_bridge.frontends.torch.module_source import ModuleSource
 
         return ModuleSource(given, example_inputs, input_shapes)

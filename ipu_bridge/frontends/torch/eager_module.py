@@ -22,6 +22,7 @@ from ipu_bridge.interface.convention import PLAIN_TYPES
 class EagerModule(Eager):
     kind = "module"
     is_random = False  # whether a run has drawn from torch's generator
+    tracks_gradients = False
 
     def parts(self) -> list[tuple[str, Any]]:
         return list(self.model.named_modules())
@@ -61,26 +62,35 @@ class EagerModule(Eager):
     def running(self) -> Iterator[None]:
         # The export never takes attention's fast path, which gives zeros at padded positions.
         had_fast_path = torch.backends.mha.get_fastpath_enabled()
-        generator = torch.get_rng_state()
+        generator = self._generator = torch.get_rng_state()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            with self.in_eval_mode(FAILS, CHECK_THE_INPUTS), torch.no_grad():
+            with self.in_modes(FAILS, CHECK_THE_INPUTS), torch.set_grad_enabled(self.tracks_gradients):
                 yield
         finally:
             torch.backends.mha.set_fastpath_enabled(had_fast_path)
             self.is_random |= not torch.equal(generator, torch.get_rng_state())
             torch.set_rng_state(generator)
 
+    def exporting(self) -> contextlib.AbstractContextManager[Any]:
+        """What surrounds forward while torch traces it."""
+        return contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def in_eval_mode(self, failure: str, way_out: str) -> Iterator[None]:
+    def _in_own_modes(self) -> Iterator[None]:
+        with contextlib.suppress(NotImplementedError):  # an exported program has no modes
+            self.model.eval()
+        yield
+
+    @contextlib.contextmanager
+    def in_modes(self, failure: str, way_out: str) -> Iterator[None]:
         """Run the user's code, and report what it raises. Afterwards each mode is as it was."""
         modes = [(part, part.training) for part in self.model.modules()]
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                with contextlib.suppress(NotImplementedError):  # an exported program has no modes
-                    self.model.eval()
-                yield
+                with self._in_own_modes():
+                    yield
         except Error:
             raise
         except Exception as error:

@@ -117,12 +117,28 @@ def _training_batch_norm(
 ) -> ir.Value:
     """Batch normalisation in training, by PopART's operator, which updates the statistics."""
     planes = x if rank(x) > 2 else g.reshape(x, [dims(x)[0], -1, 1])
+    if marks.UNBIASED_VARIANCE.is_on(g.node):
+        planes, epsilon = _with_unbiased_variance(g, planes, epsilon)
     affine = (g.cast(value, dtype(x)) for value in scale_and_bias)
     for variable in variables:
         marks.STATISTIC.set(variable, True)
     statistics = (g.cast(variable, F32) for variable in variables)
     y = g.op("BatchNormalization", planes, *affine, *statistics, epsilon=epsilon, momentum=momentum)
     return g.reshape(y, dims(x))
+
+
+def _with_unbiased_variance(g: Builder, x: ir.Value, epsilon: float) -> tuple[ir.Value, float]:
+    """Spread `x` about its mean, so that the variance that PopART records is the unbiased one.
+
+    Epsilon grows alike, so the result and the gradients stay the same. PopART's own unbiased
+    operator is not used, because its gradient takes the unbiased deviation too.
+    """
+    count = math.prod(dims(x)) // dims(x)[1]
+    ratio = count / max(count - 1, 1)
+    planes = g.reshape(g.op("Detach", x), [*dims(x)[:2], -1])
+    mean = g.reshape(_mean(g, _mean(g, planes, [2]), [0]), [-1])
+    shift = _from_channel_axis(g, g.mul(mean, 1 - math.sqrt(ratio)), x)
+    return g.add(g.mul(x, math.sqrt(ratio)), shift), epsilon * ratio
 
 
 def _behind_cast(value: ir.Value) -> ir.Value:
