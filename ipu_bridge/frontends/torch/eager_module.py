@@ -65,7 +65,10 @@ class EagerModule(Eager):
         generator = self._generator = torch.get_rng_state()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            with self.in_modes(FAILS, CHECK_THE_INPUTS), torch.set_grad_enabled(self.tracks_gradients):
+            with (
+                self.in_modes(FAILS, CHECK_THE_INPUTS),
+                torch.set_grad_enabled(self.tracks_gradients),
+            ):
                 yield
         finally:
             torch.backends.mha.set_fastpath_enabled(had_fast_path)

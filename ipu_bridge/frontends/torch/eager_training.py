@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ipu_bridge.errors import CompileError, Problem
 from ipu_bridge.frontends.torch.eager_module import EagerModule
@@ -14,10 +15,22 @@ from ipu_bridge.frontends.torch.training_forms import TrainingForms
 from ipu_bridge.frontends.torch.training_watch import Fault, Watch, backward_faults, hook_faults
 
 
+class _WithoutDropout(TorchDispatchMode):  # type: ignore[misc]
+    """Gives each random mask its mean, also inside the kernels of attention and LSTM."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.bernoulli_.float:
+            return args[0].fill_(args[1] if len(args) > 1 else 0.5)
+        if func is torch.ops.aten.native_dropout.default:
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        return func(*args, **(kwargs or {}))
+
+
 class EagerTraining(EagerModule):
     """It keeps to the modes and `requires_grad` that the module had at first."""
 
     tracks_gradients = True
+    _has_dropout = False
     watch: Watch  # of the latest call
 
     def __init__(self, model: Any) -> None:
@@ -25,10 +38,22 @@ class EagerTraining(EagerModule):
         self._modes = [(part, part.training) for part in model.modules()]
         self.learnt = {key: x for key, x in model.named_parameters() if x.requires_grad}
         self.statistics: set[str] = set()  # the buffers that BatchNorm's operator updates
+        self.counters: set[str] = set()
         self._refuse(hook_faults(model))
 
     def exporting(self) -> contextlib.AbstractContextManager[Any]:
-        return TrainingForms(self.model, self.statistics)
+        return TrainingForms(self.model, self.statistics, self.counters)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Once a run was random, later ones drop nothing, so that the export can be compared."""
+        self._has_dropout |= self.is_random
+        self.is_random = False
+        with (
+            super().running(),
+            _WithoutDropout() if self._has_dropout else contextlib.nullcontext(),
+        ):
+            yield
 
     def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         torch.set_rng_state(self._generator)  # so that only state makes two calls differ

@@ -22,9 +22,13 @@ _STRICT_LOOKUPS = ("aten.embedding", "aten.index_select")
 _PREFIX = "module."  # the user's module is exported inside one of ours
 
 
-def read_and_run(exported: Any, feeds: Mapping[str, Array]) -> tuple[ir.Model, list[Array] | None]:
+def read_and_run(
+    exported: Any, feeds: Mapping[str, Array], for_training: bool
+) -> tuple[ir.Model, list[Array] | None]:
     """A model that shares nothing with torch, and its results if ONNX Runtime can run it."""
     _separate_outputs(exported.model.graph)
+    if for_training:
+        _settle_dropout(exported.model.graph)
     weights = exported.model.graph.initializers.values()
     if sum(value.const_value.nbytes for value in weights) <= _LARGEST_IN_MEMORY:
         proto = exported.model_proto
@@ -45,14 +49,29 @@ def _separate_outputs(graph: ir.Graph) -> None:
             graph.outputs[index] = own
 
 
+def _settle_dropout(graph: ir.Graph) -> None:
+    """Leave each Dropout only its ratio, which is zero where it is switched off.
+
+    Training goes by the ratio alone. Without a mode, ONNX Runtime drops nothing, so its results
+    can be compared.
+    """
+    for node in [n for n in graph.all_nodes() if n.op_type == "Dropout" and len(n.inputs) > 2]:
+        mode = ir.convenience.get_const_tensor(node.inputs[2]) if node.inputs[2] else None
+        if mode is None or not mode.numpy():
+            zero = ir.node("Constant", [], {"value_float": 0.0})
+            zero.outputs[0].name = f"{node.outputs[0].name}/ratio"
+            node.prepend(zero)
+            node.replace_input_with(1, zero.outputs[0])
+        node.resize_inputs(2)
+
+
 def _run(model: Path | bytes, feeds: Mapping[str, Array]) -> list[Array] | None:
     try:
         options = quiet_session_options(threads=0, optimize=False)
         options.add_session_config_entry("session.disable_prepacking", "1")  # it runs only once
         session = ort.InferenceSession(model, options, ["CPUExecutionProvider"])
         names = [spec.name for spec in session.get_inputs()]
-        # Copies, since BatchNormalization in training may overwrite an operand.
-        return session.run(None, {n: x.copy() for n, x in zip(names, feeds.values(), strict=True)})
+        return session.run(None, dict(zip(names, feeds.values(), strict=True)))
     except Exception:  # a missing kernel, or a dtype that it lacks: they share no other base
         return None
 
@@ -67,10 +86,11 @@ def name_tensors(graph: ir.Graph, inputs: Sequence[str], module: Any) -> None:
     ):
         first = first_keys.setdefault(id(tensor), key)
         value = graph.initializers.get(_PREFIX + key)
-        if value is not None and first not in inputs:
-            if weights.setdefault(first, value) is not value:
-                value.replace_all_uses_with(weights[first])
-                del graph.initializers[_PREFIX + key]
+        if value is None or first in inputs:
+            continue
+        if weights.setdefault(first, value) is not value:
+            value.replace_all_uses_with(weights[first])
+            del graph.initializers[_PREFIX + key]
     for value in weights.values():
         del graph.initializers[value.name or ""]
     _free_names(graph, {*inputs, *weights})

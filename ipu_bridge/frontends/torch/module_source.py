@@ -19,7 +19,11 @@ from ipu_bridge.frontends.comparison import difference, distance, varied
 from ipu_bridge.frontends.eager import as_array
 from ipu_bridge.frontends.live import LiveSource
 from ipu_bridge.frontends.torch.eager_module import EagerModule
-from ipu_bridge.frontends.torch.exported_graph import mark_strict_lookups, name_tensors, read_and_run
+from ipu_bridge.frontends.torch.exported_graph import (
+    mark_strict_lookups,
+    name_tensors,
+    read_and_run,
+)
 from ipu_bridge.frontends.torch.translations import TRANSLATIONS
 
 _TOLERANCE = 1e-3  # of the largest value; the two runs use different kernels
@@ -68,7 +72,7 @@ class ModuleSource(LiveSource):
                 optimize=not self._is_trained,  # it folds, merges and drops weights
                 custom_translation_table=TRANSLATIONS,
             )
-            model, captured = read_and_run(exported, probes)
+            model, captured = read_and_run(exported, probes, training)
         if captured is None:  # the next best is the program that the ONNX was translated from
             with eager.running(), eager.restored(self.state):
                 results = exported.exported_program.module()(*map(eager.tensor, probes.values()))
@@ -179,5 +183,3 @@ def _nudged(array: Array, rng: np.random.Generator) -> Array:
     size = max(_NUDGE, torch.finfo(getattr(torch, array.dtype.name)).eps)
     noise = rng.uniform(-size, size, array.shape)
     return np.asarray(array * (1 + noise)).astype(array.dtype)
-
-

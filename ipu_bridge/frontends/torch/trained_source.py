@@ -62,13 +62,15 @@ class TrainedModuleSource(ModuleSource):
                 f"{shared[0]!r} names both an input and one of its tensors", "Rename one of them."
             )
         eager.statistics = eager.watch.statistics()
-        self.counters = {}
-        for key in sorted(eager.watch.counters() & run.written.keys()):
+        eager.counters, self.counters = eager.watch.counters() & run.written.keys(), {}
+        for key in sorted(eager.counters):
             initial = eager.value_of(key)
             self.counters[key] = Counter(initial, int(np.max(run.written[key] - initial)))
         # A layer that is held under several names has its buffers under the first.
         own = dict(eager.model.named_buffers()).keys() - eager.statistics - self.counters.keys()
-        super()._find_state(replace(run, written={k: x for k, x in run.written.items() if k in own}))
+        super()._find_state(
+            replace(run, written={k: x for k, x in run.written.items() if k in own})
+        )
 
     def _capture(self, examples: Mapping[str, Array], training: bool) -> ir.Model:
         model = super()._capture(examples, training)
@@ -90,7 +92,9 @@ class TrainedModuleSource(ModuleSource):
                 found[key] = Parameter(kind, value.const_value.numpy())
         for key, weight in eager.model.named_parameters():
             if key not in stored or not stored[key].uses():
-                found[key] = Parameter("unused" if key in eager.learnt else "frozen", as_array(weight))
+                found[key] = Parameter(
+                    "unused" if key in eager.learnt else "frozen", as_array(weight)
+                )
         return found
 
     def names_of(self, tensors: Iterable[Any]) -> list[str]:

@@ -28,13 +28,14 @@ class _Cumulative:
 class TrainingForms(TorchFunctionMode):  # type: ignore[misc]
     """Makes stopped gradients, running statistics and random masks explicit."""
 
-    def __init__(self, module: Any, statistics: Collection[str]) -> None:
-        """`statistics` are the buffers that BatchNorm's operator will update by itself.
+    def __init__(self, module: Any, statistics: Collection[str], counters: Collection[str]) -> None:
+        """BatchNorm's operator will update the buffers `statistics`, and the host `counters`.
 
         This sets attributes of the module, which the caller restores.
         """
         super().__init__()
         self._statistics = {id(module.get_buffer(key)) for key in statistics}
+        self._counters = {id(module.get_buffer(key)) for key in counters}
         self._forms = {**_FORMS, functional.batch_norm: self._batch_norm}
         for norm in cumulative_norms(module):
             norm.momentum = _Cumulative(norm)
@@ -43,6 +44,8 @@ class TrainingForms(TorchFunctionMode):  # type: ignore[misc]
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.add_ and id(args[0]) in self._counters:
+            return args[0]
         tracked = any(map(has_gradient, _pytree.tree_leaves((args, kwargs))))
         if tracked and not torch.is_grad_enabled():
             args, kwargs = _pytree.tree_map(_detached, (args, kwargs))
@@ -131,6 +134,40 @@ def _embedding(
     return torch.where(is_padding.unsqueeze(-1), _detached(rows), rows)
 
 
+def _cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The exporter knows neither label smoothing nor probabilities as targets."""
+    if size_average is not None or reduce is not None:
+        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+    if not label_smoothing and not target.is_floating_point():
+        return functional.cross_entropy(
+            input, target, weight, ignore_index=ignore_index, reduction=reduction
+        )
+    axis = min(1, input.dim() - 1)
+    scores = input.log_softmax(axis)
+    weighted = scores.movedim(axis, -1) * (1 if weight is None else weight)
+    if target.is_floating_point():
+        own, uniform = -(weighted * target.movedim(axis, -1)).sum(-1), -weighted.mean(-1)
+        count = own.numel()
+    else:
+        counts = target != ignore_index
+        own = functional.nll_loss(
+            scores, target, weight, ignore_index=ignore_index, reduction="none"
+        )
+        uniform = -weighted.mean(-1) * counts
+        count = (counts if weight is None else weight[target * counts] * counts).sum()
+    losses = own * (1 - label_smoothing) + uniform * label_smoothing
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / count}[reduction]
+
+
 def _factors(x: Tensor, axes: int, p: float) -> Tensor:
     """Dropout's random factors, one for each position along the first `axes` axes."""
     shape = (*x.shape[:axes], *[1] * (x.dim() - axes))
@@ -164,6 +201,8 @@ def _alpha_dropout(by_channel: bool) -> Callable[..., Tensor]:
 
 
 _FORMS: dict[Any, Callable[..., Tensor]] = {
+    Tensor.data.__get__: lambda x: x.detach(),  # the export loses track of `.data`
+    functional.cross_entropy: _cross_entropy,
     functional.instance_norm: _instance_norm,
     functional.embedding: _embedding,
     functional.dropout1d: _channel_dropout(3),

@@ -11,12 +11,12 @@ from ipu_bridge.dialect import marks
 from ipu_bridge.frontends.torch.translations import comes_from, translation
 
 
-@torch.library.custom_op("ipu_bridge::stop_gradient", mutates_args=())
+@torch.library.custom_op("ipu_bridge::stop_gradient", mutates_args=())  # type: ignore[untyped-decorator]
 def stop_gradient(x: Tensor) -> Tensor:
     return x.clone()
 
 
-@torch.library.custom_op("ipu_bridge::training_batch_norm", mutates_args=())
+@torch.library.custom_op("ipu_bridge::training_batch_norm", mutates_args=())  # type: ignore[untyped-decorator]
 def training_batch_norm(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, momentum: float, eps: float
 ) -> Tensor:
@@ -46,7 +46,7 @@ def _batch_normalization(
 
 def mark_for_training(model: ir.Model) -> None:
     """Say on each node how it trains, since lowering would otherwise train every layer."""
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
             if comes_from(node, "ipu_bridge.stop_gradient"):
                 marks.STOPS_GRADIENT.set(node, True)
@@ -54,19 +54,3 @@ def mark_for_training(model: ir.Model) -> None:
                 trains = comes_from(node, "ipu_bridge.training_batch_norm")
                 marks.BATCH_STATISTICS.set(node, trains)
                 marks.UNBIASED_VARIANCE.set(node, True)
-            elif node.op_type == "Dropout" and _is_switched_off(node):
-                node.replace_input_with(1, _zero_before(node))
-
-
-def _is_switched_off(dropout: ir.Node) -> bool:
-    """Attention's Dropout has no mode: its ratio is already zero unless it trains."""
-    mode = dropout.inputs[2] if len(dropout.inputs) > 2 else None
-    tensor = ir.convenience.get_const_tensor(mode) if mode else None
-    return tensor is not None and not tensor.numpy()
-
-
-def _zero_before(node: ir.Node) -> ir.Value:
-    zero = ir.node("Constant", [], {"value_float": 0.0})
-    zero.outputs[0].name = f"{node.outputs[0].name}/ratio"
-    node.prepend(zero)
-    return zero.outputs[0]
