@@ -140,7 +140,7 @@ def test_recurrent_layers_train_in_torchs_layout():
         nn.LSTM(4, 3, num_layers=2, bidirectional=True, dropout=0.5).eval(),
         nn.GRU(4, 3, batch_first=True),
         nn.GRU(4, 3, bias=False, bidirectional=True),
-        nn.RNN(4, 3, nonlinearity="relu"),
+        nn.RNN(4, 3, num_layers=2, nonlinearity="relu", bidirectional=True, batch_first=True),
     )
     check_training(net, torch.randn(3, 2, 4))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Hashable
 
 import onnx_ir as ir
@@ -13,6 +14,10 @@ from ipu_bridge.dialect.names import UniqueNames
 from ipu_bridge.dialect.values import new_constant
 
 _STATISTICS = {3: "running_mean", 4: "running_var"}  # by their place among the operands
+# In the note where torch's exporter lists the module's tensors, those that only folding removes.
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_FOLDABLE = re.compile(r"(?:PARAMETER|BUFFER) target='([^']*(?:bias|running_var))'")
+_FOLDED_CONVOLUTION = "onnx::Conv_"  # how the older exporter names a weight that it has computed
 _log = logging.getLogger("ipu_bridge")
 
 
@@ -23,6 +28,7 @@ def prepare_for_training(model: ir.Model) -> list[str]:
         # Some exporters write weights as Constant nodes.
         LiftConstantsToInitializersPass(size_limit=1)(model)
     if model.producer_name == "pytorch":
+        _warn_of_folding(graph)
         _separate_equal_weights(graph)
     _to_inference_mode(graph)
     norms = [node for node in graph.all_nodes() if node.op_type == "BatchNormalization"]
@@ -34,6 +40,19 @@ def prepare_for_training(model: ir.Model) -> list[str]:
 def _is_float(value: ir.Value | None) -> bool:
     tensor = value.const_value if value else None
     return tensor is not None and tensor.dtype.is_floating_point()
+
+
+def _warn_of_folding(graph: ir.Graph) -> None:
+    listed = _FOLDABLE.findall(graph.metadata_props.get(_SIGNATURE, ""))
+    lost = [name for name in listed if name not in graph.initializers]
+    computed = [name for name in graph.initializers if name.startswith(_FOLDED_CONVOLUTION)]
+    if lost or computed:
+        _log.warning(
+            "This file may train as another model than the torch module: it %s. torch's exporter "
+            "folds BatchNorm into the layer before it, and drops biases that are zero. Give "
+            "Trainer the module itself, or export with dynamo=True and optimize=False.",
+            f"lacks {lost[:8]}" if lost else f"has the folded weights {computed[:8]}",
+        )
 
 
 def _separate_equal_weights(graph: ir.Graph) -> None:

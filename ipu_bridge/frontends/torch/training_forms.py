@@ -168,6 +168,24 @@ def _cross_entropy(
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / count}[reduction]
 
 
+def _layer_by_layer(rnn: Callable[..., Any]) -> Callable[..., Any]:
+    """The export of a plain RNN leaves out the dropout between its layers."""
+
+    def form(x: Tensor, hidden: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+        weights, has_biases, layers, p, training, bidirectional, batch_first = others
+        each, finals = len(weights) // layers, []
+        for index, initial in enumerate(hidden.chunk(layers)):
+            x = functional.dropout(x, p, training) if index else x
+            own = weights[index * each : (index + 1) * each]
+            x, final = rnn(
+                x, initial, own, has_biases, 1, 0.0, training, bidirectional, batch_first
+            )
+            finals.append(final)
+        return x, torch.cat(finals)
+
+    return form
+
+
 def _factors(x: Tensor, axes: int, p: float) -> Tensor:
     """Dropout's random factors, one for each position along the first `axes` axes."""
     shape = (*x.shape[:axes], *[1] * (x.dim() - axes))
@@ -200,11 +218,13 @@ def _alpha_dropout(by_channel: bool) -> Callable[..., Tensor]:
     return form
 
 
-_FORMS: dict[Any, Callable[..., Tensor]] = {
+_FORMS: dict[Any, Callable[..., Any]] = {
     Tensor.data.__get__: lambda x: x.detach(),  # the export loses track of `.data`
     functional.cross_entropy: _cross_entropy,
     functional.instance_norm: _instance_norm,
     functional.embedding: _embedding,
+    torch.rnn_tanh: _layer_by_layer(torch.rnn_tanh),
+    torch.rnn_relu: _layer_by_layer(torch.rnn_relu),
     functional.dropout1d: _channel_dropout(3),
     functional.dropout2d: _channel_dropout(None),
     functional.dropout3d: _channel_dropout(5),
