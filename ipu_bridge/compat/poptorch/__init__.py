@@ -5,6 +5,13 @@ from __future__ import annotations
 from typing import NoReturn
 
 from ipu_bridge.compat.missing import not_provided
+from ipu_bridge.compat.poptorch.blocks import (
+    BeginBlock,
+    Block,
+    BlockFunction,
+    module_repr,
+    removeBlocks,
+)
 from ipu_bridge.compat.poptorch.enums import (
     AutoStage,
     CommGroupType,
@@ -30,8 +37,29 @@ from ipu_bridge.compat.poptorch.errors import (
     createPoptorchError,
 )
 from ipu_bridge.compat.poptorch.logs import logger, setLogLevel
+from ipu_bridge.compat.poptorch.ops import (
+    MultiConv,
+    NameScope,
+    ipu_print_tensor,
+    nop,
+    recomputationCheckpoint,
+    serializedMatMul,
+    set_available_memory,
+    set_overlap_for_input,
+    set_overlap_for_output,
+)
+from ipu_bridge.compat.poptorch.ops_control import cond, dynamic_slice, dynamic_update, for_loop
 from ipu_bridge.compat.poptorch.option_groups import TensorLocationSettings
 from ipu_bridge.compat.poptorch.options import Options
+from ipu_bridge.compat.poptorch.strategies import (
+    ParallelPhasedExecution,
+    Phase,
+    PipelinedExecution,
+    SerialPhasedExecution,
+    ShardedExecution,
+    Stage,
+)
+from ipu_bridge.compat.poptorch.tracing import identity_loss, isRunningOnIpu
 
 __version__ = "3.4.0+ipu_bridge"
 

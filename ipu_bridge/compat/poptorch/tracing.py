@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ipu_bridge.errors import Error
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.compat.poptorch.errors import Error, Misuse
+from ipu_bridge.frontends.torch.scopes import named_scope
 
 # The functions that PopTorch takes for losses. Others, such as `huber_loss`, are plain arithmetic
 # there; here they are the loss only of a model that has no other.
@@ -65,9 +67,19 @@ class Loss:
 class BlockStart:
     """A place where forward enters a block."""
 
-    user_id: str
+    user_id: Hashable
     ipu_id: int | None
-    layers: list[torch.nn.Module] = field(default_factory=list)  # as called, until the next start
+    scope: str  # the name of the nodes from here to the next start
+    computes: bool = False  # whether any tensor was made there
+
+
+@dataclass(frozen=True)
+class Printed:
+    """A tensor that the host is to print after each call."""
+
+    tensor: torch.Tensor
+    text_of: Callable[[Array], str]
+    wants_gradient: bool
 
 
 class Trace:
@@ -78,7 +90,13 @@ class Trace:
         self.checkpoints: list[torch.Tensor] = []
         self.blocks: list[BlockStart] = []
         self.layers: list[torch.nn.Module] = []  # every module, in the order of the calls
+        self.printed: list[Printed] = []
+        self.computes_before_blocks = False
         self.next_block_id = 0
+        self.automatic_ids: dict[object, str] = {}  # of the layers that begin a block without one
+        self.has_branches = False
+        self.is_in_multi_conv = False
+        self._scope = contextlib.ExitStack()
         self._losses_behind = WeakIdKeyDictionary()
 
     def final_loss(self, outputs: Any = None) -> torch.Tensor:
@@ -86,6 +104,11 @@ class Trace:
 
         If there are several, those that the model's `outputs` do not depend on are left out.
         """
+        if self.has_branches:
+            raise Error(
+                "poptorch.cond() is only supported in inference. To train, compute both results "
+                "and choose with torch.where."
+            )
         losses = [loss for loss in self.losses if not loss.is_fallback] or self.losses
         if not losses:
             raise Error(
@@ -102,6 +125,17 @@ class Trace:
             )
         value = finals[0].value
         return value.sum() if value.ndim else value
+
+    def new_block_id(self) -> str:
+        self.next_block_id += 1
+        return str(self.next_block_id - 1)
+
+    def start_block(self, user_id: Hashable, ipu_id: int | None) -> None:
+        user_id = user_id or self.new_block_id()
+        scope = f"block {user_id}, start {len(self.blocks)}"
+        self.blocks.append(BlockStart(user_id, ipu_id, scope))
+        self._scope.close()
+        self._scope.enter_context(named_scope(scope))
 
     def _add_loss(self, value: torch.Tensor, is_fallback: bool = False) -> None:
         # The copy is safe from what forward does to its loss in place.
@@ -120,12 +154,16 @@ class Trace:
     def _add_layer(self, layer: torch.nn.Module, _inputs: Any) -> None:
         if current_trace() is self:  # the hook also sees the modules of other threads
             self.layers.append(layer)
-            if self.blocks:
-                self.blocks[-1].layers.append(layer)
+
+    def _note_computation(self) -> None:
+        if self.blocks:
+            self.blocks[-1].computes = True
+        else:
+            self.computes_before_blocks = True
 
 
-class _LossRecorder(TorchFunctionMode):  # type: ignore[misc]
-    """Notes the calls of torch's loss functions, and follows their results through forward."""
+class _Recorder(TorchFunctionMode):  # type: ignore[misc]
+    """Notes what forward computes, and follows the results of torch's loss functions."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__()
@@ -136,6 +174,8 @@ class _LossRecorder(TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         trace, kwargs = self._trace, kwargs or {}
         result = function(*args, **kwargs)
+        if isinstance(result, (torch.Tensor, tuple)) and _tensors(result):
+            trace._note_computation()
         if trace.losses and (losses := trace._behind((args, kwargs))):
             written = args[0] if function is torch.Tensor.__setitem__ else result
             trace._pass_on(losses, written)
@@ -160,7 +200,7 @@ def tracing() -> Iterator[Trace]:
     token = _current.set(trace)
     hook = torch.nn.modules.module.register_module_forward_pre_hook(trace._add_layer)
     try:
-        with _LossRecorder(trace):
+        with _Recorder(trace), trace._scope:
             yield trace
     finally:
         hook.remove()
@@ -179,7 +219,7 @@ def identity_loss(x: torch.Tensor, reduction: str) -> torch.Tensor:
     """
     reductions = {"sum": torch.sum, "mean": torch.mean, "none": torch.clone}
     if reduction not in reductions:
-        raise AssertionError(f'reduction must be "sum", "mean" or "none"; got {reduction!r}.')
+        raise Misuse(f'reduction must be "sum", "mean" or "none"; got {reduction!r}.')
     loss = reductions[reduction](x)
     if trace := current_trace():
         trace._add_loss(loss)

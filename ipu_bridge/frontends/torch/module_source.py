@@ -24,6 +24,7 @@ from ipu_bridge.frontends.torch.exported_graph import (
     name_tensors,
     read_and_run,
 )
+from ipu_bridge.frontends.torch.scopes import mark_scopes
 from ipu_bridge.frontends.torch.translations import TRANSLATIONS
 
 _TOLERANCE = 1e-3  # of the largest value; the two runs use different kernels
@@ -78,6 +79,7 @@ class ModuleSource(LiveSource):
                 results = exported.exported_program.module()(*map(eager.tensor, probes.values()))
                 captured = list(map(as_array, results))
         self._compare(eager, captured, expected, probes)
+        mark_scopes(model.graph, exported.exported_program)
         name_tensors(model.graph, list(examples), eager.model)
         mark_strict_lookups(model.graph)
         return model
