@@ -48,7 +48,7 @@ def cases_from_command_line(description: str | None, *formats: str) -> list[Case
 
 
 def best_seconds(
-    rivals: Mapping[str, Callable[[], object]], rounds: int = 8, calls: int = 5, pause: float = 0.1
+    rivals: Mapping[str, Callable[[], object]], rounds: int = 8, calls: int = 5, pause: float = 0.1, clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """The fastest call of each. They take turns, so that a drifting machine favours none."""
     best = dict.fromkeys(rivals, float("inf"))
@@ -56,9 +56,9 @@ def best_seconds(
         for name, function in rivals.items():
             time.sleep(pause)  # lets the previous rival's threads stop spinning
             for _ in range(calls):
-                start = time.perf_counter()
+                start = clock()
                 function()
-                best[name] = min(best[name], time.perf_counter() - start)
+                best[name] = min(best[name], clock() - start)
     return best
 
 

@@ -1,89 +1,40 @@
-"""A training step on the simulator against Paddle's eager step; and memory over 1,000 steps."""
+"""A training step on the simulator against a framework's eager step; and memory over many steps."""
 
 from __future__ import annotations
 
+import argparse
+import importlib
 import os
-from functools import partial
-from typing import Any
+import time
 
-import numpy as np
-import paddle
 from harness import best_seconds, print_mean, resident_bytes
-from paddle import nn
-
-import ipu_bridge
-
-
-def convolutional() -> nn.Layer:
-    def block(channels: int, filters: int) -> list[nn.Layer]:
-        return [
-            nn.Conv2D(channels, filters, 3, padding=1),
-            nn.BatchNorm2D(filters),
-            nn.ReLU(),
-            nn.MaxPool2D(2),
-        ]
-
-    return nn.Sequential(*block(3, 16), *block(16, 32), nn.Flatten(), nn.Linear(2048, 10))
-
-
-class Encoder(nn.Layer):
-    def __init__(self) -> None:
-        super().__init__()
-        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 512, 0.0), 2)
-        self.head = nn.Linear(128, 10)
-
-    def forward(self, x: Any) -> Any:
-        return self.head(self.encoder(x).mean(1))
-
-
-class Recurrent(nn.Layer):
-    def __init__(self) -> None:
-        super().__init__()
-        self.lstm, self.head = nn.LSTM(64, 128), nn.Linear(128, 10)
-
-    def forward(self, x: Any) -> Any:
-        return self.head(self.lstm(x)[0][:, -1])
-
-
-NETS = {
-    "conv + BatchNorm": (convolutional, (32, 3, 32, 32)),
-    "transformer": (Encoder, (8, 64, 128)),
-    "LSTM": (Recurrent, (32, 32, 64)),
-}
-
-
-def eager_step(layer: nn.Layer, optimizer: Any, x: Any, labels: Any) -> None:
-    nn.functional.cross_entropy(layer(x), labels).backward()
-    optimizer.step()
-    optimizer.clear_grad()
 
 
 def main() -> None:
-    ratios, rng = [], np.random.default_rng(0)
-    for name, (make, shape) in NETS.items():
-        layer, x = make(), paddle.to_tensor(rng.normal(size=shape).astype(np.float32))
-        labels = paddle.to_tensor(rng.integers(0, 10, shape[0]))
-        trainer = ipu_bridge.Trainer(
-            layer, example_inputs=x, loss="cross_entropy", optimizer=ipu_bridge.Adam(1e-4)
-        )
-        theirs = partial(
-            eager_step, layer, paddle.optimizer.Adam(1e-4, parameters=layer.parameters()), x, labels
-        )
-        peer = []
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("framework", nargs="?", choices=("paddle", "torch"), default="paddle")
+    parser.add_argument("--steps", type=int, default=1000, help="over which memory is watched")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="on one core, for a machine that others use too"
+    )
+    arguments = parser.parse_args()
+    if arguments.cpu_time:
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    framework, ratios = importlib.import_module(f"{arguments.framework}_steps"), []
+    for name in framework.NETS:
+        rivals, peer = framework.steps(name), []
         for threads in {1, len(os.sched_getaffinity(0))}:
-            paddle.base.core.set_num_threads(threads)
-            seconds = best_seconds(
-                {"ours": partial(trainer.step, x, labels), "peer": theirs}, rounds=4
-            )
+            framework.set_threads(threads)
+            seconds = best_seconds(rivals, rounds=4, clock=clock)
             peer.append(seconds["peer"])
         ratios.append(seconds["ours"] / min(peer))
         before = resident_bytes()
-        trainer.fit([(x, labels)] * 1000, progress=False)
+        for _ in range(arguments.steps):
+            rivals["ours"]()
         growth = (resident_bytes() - before) / 1e6
-        print(
-            f"{name:<17} Paddle {min(peer) * 1e3:5.1f} ms, ours {ratios[-1]:.2f}x; {growth:+.1f} MB"
-        )
-    print_mean("against Paddle at its better number of threads", ratios)
+        print(f"{name:<17} eager {min(peer) * 1e3:5.1f} ms, ours {ratios[-1]:.2f}x; {growth:+.1f} MB")
+    print_mean(f"against {arguments.framework} at its better number of threads", ratios)
 
 
 if __name__ == "__main__":
