@@ -287,3 +287,30 @@ def test_weights_without_state_beside_others_get_a_warning(caplog):
     optimizer.add_param_group({"params": twin.b})
     trainer_of(twin, optimizer)
     assert "no optimizer state, though others do: b." in caplog.text
+
+
+def test_a_module_with_tied_weights_and_a_layer_in_no_group():
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(*(torch.nn.Linear(4, width) for width in (4, 4, 4, 3)))
+    module[1].weight = module[0].weight
+    reference = copy.deepcopy(module)
+    ours, theirs = (
+        optim.AdamW([{"params": m[:2].parameters()}, {"params": m[3].parameters(), "lr": 0.05}])
+        for m in (module, reference)
+    )
+    trainer = Trainer(module, example_inputs=batch(0)[0], loss="mse", optimizer=ours)
+    for step in range(5):
+        x, y = map(torch.tensor, batch(step))
+        trainer.step(x, y)
+        theirs.zero_grad()
+        torch.nn.functional.mse_loss(reference(x), y).backward()
+        theirs.step()
+    trainer.write_back()
+    torch.testing.assert_close(module.state_dict(), reference.state_dict())
+    torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
+
+
+def test_a_torch_optimizer_needs_its_module():
+    model = parse("g (float[N, 4] x) => (y) { y = MatMul(x, w) }", w=normal(4, 3))
+    with pytest.raises(OptionError, match="torch module"):
+        trainer_of(model, optim.SGD(Twin().all))

@@ -89,8 +89,8 @@ class TrainingGraph(SimulatedGraph):
                 updated = settings.update(g, gradient, self._states[name], scalars)
                 results.update({weight_variable(name, i): value for i, value in enumerate(updated)})
         self.add(g.graph)
-        for variable, value in results.items():
-            self.replace_variable(variable, value)
+        # Only elementwise arithmetic reads the new moments, so they need no copy to be outputs.
+        self.updates.update({name: self.translation.output(x) for name, x in results.items()})
 
 
 class Update:
