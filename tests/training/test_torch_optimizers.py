@@ -10,6 +10,7 @@ import ipu_bridge
 from ipu_bridge import OptionError, Trainer
 from ipu_bridge.frontends.reading import open_source
 from ipu_bridge.frontends.source import Provider
+from tests.popart_double.backend import Device
 from tests.support import normal, parse
 
 torch = pytest.importorskip("torch")
@@ -117,6 +118,17 @@ def test_a_scheduler_changes_rate_and_momentum_without_a_warning(kind):
         lambda twin: KINDS[kind](twin.all),
         lambda optimizer: schedulers.OneCycleLR(optimizer, 0.02, total_steps=STEPS + 1).step,
     )
+
+
+@pytest.mark.parametrize("kind", ["dampened", "adamw", "centered momentum"])
+def test_scheduled_groups_on_the_double(kind, machine):
+    machine.devices.append(Device(1))
+    assert_follows_torch(
+        lambda t: KINDS[kind]([{"params": [t.w, t.v]}, {"params": [t.b], "weight_decay": 0}]),
+        lambda optimizer: schedulers.OneCycleLR(optimizer, [0.02, 0.01], STEPS + 1).step,
+        device="ipu",
+        gradient_accumulation=2,
+    ).close()
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
