@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import Any
 
-from ipu_bridge.compat.missing import not_provided
+from ipu_bridge.compat.poptorch import optim, profiling, testing, unsupported
 from ipu_bridge.compat.poptorch.blocks import (
     BeginBlock,
     Block,
@@ -36,6 +36,7 @@ from ipu_bridge.compat.poptorch.errors import (
     UnrecoverableError,
     createPoptorchError,
 )
+from ipu_bridge.compat.poptorch.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
 from ipu_bridge.compat.poptorch.logs import logger, setLogLevel
 from ipu_bridge.compat.poptorch.ops import (
     MultiConv,
@@ -64,5 +65,5 @@ from ipu_bridge.compat.poptorch.tracing import identity_loss, isRunningOnIpu
 __version__ = "3.4.0+ipu_bridge"
 
 
-def __getattr__(name: str) -> NoReturn:
-    raise not_provided("poptorch", name)
+def __getattr__(name: str) -> Any:
+    return unsupported.stand_in(name)

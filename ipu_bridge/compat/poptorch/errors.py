@@ -38,6 +38,10 @@ class BadValue(Error, ValueError):
     """What PopTorch reports as a `ValueError`."""
 
 
+class BadState(Error, RuntimeError):
+    """What PopTorch reports as a `RuntimeError`."""
+
+
 class BadAttribute(Error, AttributeError):
     """An option that does not exist, or that can no longer change."""
 

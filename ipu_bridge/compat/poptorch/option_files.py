@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from ipu_bridge.base.files import StrPath
-from ipu_bridge.compat.poptorch import enums
+from ipu_bridge.compat.poptorch import enums, strategies
 from ipu_bridge.compat.poptorch.errors import ConfigFileError, Error
 from ipu_bridge.compat.poptorch.option_groups import TensorLocationSettings
 from ipu_bridge.compat.poptorch.option_values import Freezable
@@ -27,7 +27,16 @@ _ENUMS = {
     for name, kind in vars(enums).items()
     if isinstance(kind, EnumMeta) and kind.__module__ == enums.__name__
 }
-_POPTORCH = SimpleNamespace(**_ENUMS, TensorLocationSettings=TensorLocationSettings)
+_CLASSES = (
+    TensorLocationSettings,
+    strategies.ParallelPhasedExecution,
+    strategies.Phase,
+    strategies.PipelinedExecution,
+    strategies.SerialPhasedExecution,
+    strategies.ShardedExecution,
+    strategies.Stage,
+)
+_POPTORCH = SimpleNamespace(**_ENUMS, **{kind.__name__: kind for kind in _CLASSES})
 _TORCH = SimpleNamespace(
     half=torch.half, float16=torch.half, float=torch.float, float32=torch.float
 )
@@ -79,7 +88,7 @@ def _apply(statement: ast.stmt, names: Mapping[str, Any]) -> None:
         case ast.Expr(ast.Call() as call):
             _value(call, names)
         case ast.Assign([ast.Attribute(owner, name)], value):
-            _value(owner, names).set(**{name: _value(value, names)})
+            _attribute(_value(owner, names), "set")(**{name: _value(value, names)})
         case _:
             raise Error("a line must be a call, such as deviceIterations(4)")
 
@@ -108,7 +117,9 @@ def _attribute(owner: Any, name: str) -> Any:
         is_allowed = name in vars(owner)
     else:
         is_public = name == "_Popart" or not name.startswith("_")
-        is_allowed = isinstance(owner, Freezable) and is_public and hasattr(owner, name)
+        is_allowed = (
+            isinstance(owner, (Freezable, *_CLASSES)) and is_public and hasattr(owner, name)
+        )
     if not is_allowed:
         raise Error(f"{name} is not a name that options may use")
     return getattr(owner, name)

@@ -104,7 +104,7 @@ class TrainingOptions(OptionValues):
         if reduction_type is not ReductionType.Mean and reduction_type is not ReductionType.Sum:
             raise BadValue(
                 "accumulationAndReplicationReductionType must be set to "
-                f"poptorch.ReductionType.Mean or poptorch.ReductionType.Sum; got {reduction_type!r}."
+                "poptorch.ReductionType.Mean or poptorch.ReductionType.Sum."
             )
         return self._with(accumulation_and_replication_reduction_type=reduction_type)
 

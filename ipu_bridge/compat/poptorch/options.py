@@ -24,7 +24,11 @@ from ipu_bridge.compat.poptorch.option_groups import (
     TrainingOptions,
     positive,
 )
+from ipu_bridge.compat.poptorch.option_groups import (
+    TensorLocationSettings as TensorLocationSettings,
+)
 from ipu_bridge.compat.poptorch.option_values import OptionValues, described
+from ipu_bridge.compat.poptorch.strategies import PipelinedExecution, Strategy
 
 _GROUPS = ("Distributed", "Jit", "Precision", "TensorLocations", "Training", "_Popart")
 
@@ -39,7 +43,7 @@ class Options(OptionValues):
         self._training = TrainingOptions(self._popart)
         self._distributed = DistributedOptions()
         self._tensor_locations = TensorLocationOptions()
-        self._execution_strategy: Any = None
+        self._execution_strategy: Strategy = PipelinedExecution()
         self._relax_optimizer_checks = False
         self._show_compilation_progress_bar = True
         self._module_namescope_enabled = True
@@ -169,7 +173,8 @@ class Options(OptionValues):
 
     # Compiling
 
-    def setExecutionStrategy(self, strategy: Any) -> Self:
+    def setExecutionStrategy(self, strategy: Strategy) -> Self:
+        require_type("strategy", strategy, Strategy)
         self._execution_strategy = strategy
         return self
 

@@ -154,7 +154,7 @@ class SerialPhasedExecution(_PhasedExecution):
 
 def placement(trace: Trace, options: Options) -> dict[str, Any]:
     """Our keywords for the model's blocks and checkpoints, under the options' strategy."""
-    strategy = options._execution_strategy or PipelinedExecution()
+    strategy = options._execution_strategy
     keywords: dict[str, Any] = {}
     if not strategy._pipelines:
         keywords["pipelining"] = False

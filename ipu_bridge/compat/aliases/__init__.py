@@ -1,0 +1,1 @@
+"""The SDK's top-level modules. Only `python -m ipu_bridge.compat` puts this folder on the path."""
