@@ -48,7 +48,11 @@ def cases_from_command_line(description: str | None, *formats: str) -> list[Case
 
 
 def best_seconds(
-    rivals: Mapping[str, Callable[[], object]], rounds: int = 8, calls: int = 5, pause: float = 0.1, clock: Callable[[], float] = time.perf_counter,
+    rivals: Mapping[str, Callable[[], object]],
+    rounds: int = 8,
+    calls: int = 5,
+    pause: float = 0.1,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """The fastest call of each. They take turns, so that a drifting machine favours none."""
     best = dict.fromkeys(rivals, float("inf"))

@@ -33,7 +33,9 @@ def main() -> None:
         for _ in range(arguments.steps):
             rivals["ours"]()
         growth = (resident_bytes() - before) / 1e6
-        print(f"{name:<17} eager {min(peer) * 1e3:5.1f} ms, ours {ratios[-1]:.2f}x; {growth:+.1f} MB")
+        print(
+            f"{name:<17} eager {min(peer) * 1e3:5.1f} ms, ours {ratios[-1]:.2f}x; {growth:+.1f} MB"
+        )
     print_mean(f"against {arguments.framework} at its better number of threads", ratios)
 
 

@@ -9,18 +9,15 @@ from dataclasses import replace
 from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
-import onnx_ir as ir
 
 from ipu_bridge.autodiff.losses import CROSS_ENTROPY, LOSSES, Loss
 from ipu_bridge.autodiff.recipe import Recipe
 from ipu_bridge.base.checks import count, flag, names, number, one_of, whole
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.files import StrPath
-from ipu_bridge.base.options import DEFAULT_TIMEOUT, Options, options_for, with_option_keywords
+from ipu_bridge.base.options import DEFAULT_TIMEOUT, options_for, with_option_keywords
 from ipu_bridge.base.tensors import IArray
-from ipu_bridge.compiler.building import recorded
-from ipu_bridge.compiler.request import Request, make_request
-from ipu_bridge.compiler.training import build_training, training_entries
+from ipu_bridge.compiler.request import make_request
 from ipu_bridge.errors import (
     DeviceError,
     InputError,
@@ -28,11 +25,9 @@ from ipu_bridge.errors import (
     OptionError,
     reporting_host_faults,
 )
-from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import (
     EVALUATE,
     TRAIN,
-    Executable,
     Variant,
     buffer_variable,
     weight_variable,
@@ -47,19 +42,19 @@ from ipu_bridge.interface.signature import Shapes
 from ipu_bridge.lowering.specialize import chosen_outputs
 from ipu_bridge.planner.report import Report
 from ipu_bridge.runtime import devices
-from ipu_bridge.runtime.popart import instances, sdk
+from ipu_bridge.runtime.popart import sdk
 from ipu_bridge.runtime.processes import processes
 from ipu_bridge.runtime.runner import Runner
 from ipu_bridge.training import fitting
 from ipu_bridge.training.batches import inputs_and_labels, loss_inputs, model_inputs, split_batch
 from ipu_bridge.training.buffers import Buffers
 from ipu_bridge.training.kept import Kept
+from ipu_bridge.training.preparing import default_loss_scale, ending_at_loss, make_runners
 from ipu_bridge.training.scheduling import Scheduling
 from ipu_bridge.training.selection import select
 from ipu_bridge.training.torch_optimizer import TorchGroups, groups_of
 from ipu_bridge.training.variables import Variables
 
-_HALF_LOSS_SCALE = 256.0
 _log = logging.getLogger("ipu_bridge")
 _Rows = TypeVar("_Rows", bound=Sequence[Any] | Array)
 
@@ -129,11 +124,11 @@ class Trainer(Provider):
         accumulation = count("gradient_accumulation", gradient_accumulation)
         buffers = Buffers(self._source, accumulation)
         graph = self._source.graph({}, training=True).graph
-        checked = _ending_at_loss(
+        checked = ending_at_loss(
             checked, loss, graph, self._source, flag("keep_outputs", keep_outputs)
         )
         if loss_scale is None:
-            loss_scale = _default_loss_scale(checked, graph)
+            loss_scale = default_loss_scale(checked, graph)
         groups = groups_of(optimizer, self._source, checked.batches_per_step)
         self._recipe = Recipe(
             Loss(loss, whole("ignore_index", ignore_index, -(2**31), 2**31 - 1)),
@@ -157,7 +152,7 @@ class Trainer(Provider):
         self._has_reported_idle = False
         self._shapes = self._request.batching.known_shapes()  # those of the latest step
         runners = functools.partial(
-            _runners, self._source, self._request, self._recipe, self.device
+            make_runners, self._source, self._request, self._recipe, self.device
         )
         self._variables = Variables(
             self._selection,
@@ -397,39 +392,3 @@ class Trainer(Provider):
             _log.warning("Skipped a short batch of %d rows, which fits no shape.", call[0][0])
             return False
         return True
-
-
-def _ending_at_loss(
-    options: Options, loss: str, graph: ir.Graph, source: Source, keeps_outputs: bool
-) -> Options:
-    if loss not in LOSSES and loss in {value.name for node in graph for value in node.outputs}:
-        own = graph.outputs[: len(graph.outputs) - len(source.state)]
-        others = options.outputs or [value.name or "" for value in own]
-        return replace(options, outputs=(loss, *others) if keeps_outputs else (loss,))
-    if loss not in (*LOSSES, "output"):
-        raise OptionError(
-            f"loss must be one of {(*LOSSES, 'output')}, or a tensor's name; got {loss!r}."
-        )
-    return options
-
-
-def _default_loss_scale(options: Options, graph: ir.Graph) -> float:
-    has_halves = any(value.dtype == ir.DataType.FLOAT16 for value in graph.initializers.values())
-    return _HALF_LOSS_SCALE if options.precision == "fp16" or has_halves else 1
-
-
-def _runners(
-    source: Source,
-    request: Request,
-    recipe: Recipe,
-    device: devices.Device,
-    trained: frozenset[str],
-) -> tuple[Runner, Runner]:
-    """The runner that trains these tensors, and the one that evaluates."""
-    build = functools.partial(build_training, source, request, recipe, trained, ConstantPool())
-    executable = Executable(training_entries(request, recipe), recorded(request))
-    runner = Runner(executable, device, build)
-    # Under poprun the IPUs run nothing unless all processes do, but each evaluates by itself.
-    if device.kind != "simulator" and instances.are_several():
-        return runner, Runner(executable, devices.SIMULATOR, build)
-    return runner, runner
