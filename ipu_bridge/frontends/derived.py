@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ class _Derived(Source):
         self._inner = inner
         self.inputs, self.state, self.default_rows = inner.inputs, inner.state, inner.default_rows
         self.examples, self.example_shapes = inner.examples, inner.example_shapes
-        self.convention = inner.convention
+        self.convention, self.counters = inner.convention, inner.counters
         self.allows_other_sizes = inner.allows_other_sizes
         self._latest: tuple[ir.Model, ir.Model] | None = None  # the inner graph, and ours
 
@@ -40,6 +40,9 @@ class _Derived(Source):
 
     def output_shapes(self, shapes: Mapping[str, Dims]) -> list[Dims] | None:
         return self._inner.output_shapes(self._inner_shapes(shapes))
+
+    def names_of(self, tensors: Iterable[Any]) -> list[str]:
+        return self._inner.names_of(tensors)
 
     def write_back(self, weights: Mapping[str, Array], target: Any) -> None:
         self._inner.write_back(weights, target)

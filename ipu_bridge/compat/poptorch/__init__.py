@@ -36,7 +36,9 @@ from ipu_bridge.compat.poptorch.errors import (
     UnrecoverableError,
     createPoptorchError,
 )
+from ipu_bridge.compat.poptorch.executor import PoplarExecutor, inferenceModel, load, trainingModel
 from ipu_bridge.compat.poptorch.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
+from ipu_bridge.compat.poptorch.hooks import registerPostCompileHook, registerPreCompileHook
 from ipu_bridge.compat.poptorch.logs import logger, setLogLevel
 from ipu_bridge.compat.poptorch.ops import (
     MultiConv,
@@ -60,6 +62,7 @@ from ipu_bridge.compat.poptorch.strategies import (
     ShardedExecution,
     Stage,
 )
+from ipu_bridge.compat.poptorch.structures import ICustomArgParser, registerCustomArgParser
 from ipu_bridge.compat.poptorch.tracing import identity_loss, isRunningOnIpu
 
 __version__ = "3.4.0+ipu_bridge"

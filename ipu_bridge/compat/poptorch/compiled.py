@@ -1,0 +1,155 @@
+"""A model that is compiled for one call, which runs others like it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from ipu_bridge import errors
+from ipu_bridge.base.dtypes import Array
+from ipu_bridge.compat.poptorch import anchors
+from ipu_bridge.compat.poptorch.arguments import Call
+from ipu_bridge.compat.poptorch.engine import Engine
+from ipu_bridge.compat.poptorch.enums import CommGroupType, OutputMode
+from ipu_bridge.compat.poptorch.errors import Error
+from ipu_bridge.compat.poptorch.forward import Forward, Modes
+from ipu_bridge.compat.poptorch.hooks import compile_hooks
+from ipu_bridge.compat.poptorch.inference import Inference
+from ipu_bridge.compat.poptorch.optimizer_settings import Settings
+from ipu_bridge.compat.poptorch.options import Options
+from ipu_bridge.compat.poptorch.outputs import Selection, as_result, refuse_backward
+from ipu_bridge.compat.poptorch.structures import rebuilt, tensors_in
+from ipu_bridge.compat.poptorch.training import Training
+
+
+@contextlib.contextmanager
+def as_poptorch_errors() -> Iterator[None]:
+    """Programs catch `poptorch.Error` for a model or a call that cannot be compiled or run."""
+    try:
+        yield
+    except (errors.CompileError, errors.OptionError, errors.InputError, errors.FileError) as error:
+        if isinstance(error, Error):
+            raise
+        raise Error(str(error)) from error
+
+
+def micro_batches(options: Options) -> int:
+    """How many a call's inputs hold. The replicas of an input group take the same one."""
+    turns = options.device_iterations * options.Training.gradient_accumulation
+    return turns * options.replication_factor // options.input_group_size
+
+
+class Compiled:
+    """Owns the engine, and goes between a call's structures and the engine's flat tensors."""
+
+    engine: Engine
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        modes: Modes,
+        call: Call,
+        options: Options,
+        settings: Settings | None,
+    ) -> None:
+        """With an optimizer's `settings`, it trains."""
+        started = time.perf_counter()
+        self._options, replicas = options, options.replication_factor
+        turns = options.device_iterations * options.Training.gradient_accumulation
+        mode = OutputMode(options.output_mode)
+        self._selection = Selection(mode, options.output_return_period, turns, replicas)
+        self._first = call.without_data()
+        self.anchored: dict[str, torch.Tensor] = {}
+        with as_poptorch_errors(), torch.inference_mode(False), compile_hooks():
+            self.example = call.first_micro_batch(micro_batches(options))
+            self._forward = forward = Forward(model, modes, self.example)
+            _require_one_value_each(forward, replicas, settings is not None)
+            if forward.written_inputs and options.input_group_size > 1:
+                raise Error("Replicas that share an input cannot write to it. Write to a clone.")
+            if settings is None:
+                self.engine = Inference(forward, options)
+            else:
+                forward.trace.final_loss(tensors_in(forward.results))
+                self.engine = Training(forward, options, settings)
+        self._shapes = [tuple(x.shape) for x in tensors_in(forward.results)]
+        anchors.require_known(options, self.tensor_names())
+        self._anchors = {
+            short: (name, self._anchor_selection(name, None if is_default else mode, period))
+            for short, (name, is_default, mode, period) in options.anchored_tensors.items()
+        }
+        self.compilation_time = timedelta(seconds=time.perf_counter() - started)
+
+    def tensor_names(self) -> list[str]:
+        trained = self.engine.trained if isinstance(self.engine, Training) else ()
+        return anchors.tensor_names(len(self.example.tensors), trained)
+
+    def run(self, call: Call) -> Any:
+        tensors, forward = self._first.tensors_of(call), self._forward
+        if self._options.input_group_size > 1:
+            tensors = list(map(self._for_each_replica, tensors))
+        count = self._selection.turns * self._selection.replicas
+        with as_poptorch_errors():
+            arrays = self.engine.run(forward.inputs(tensors, count))
+        self.anchored = {
+            short: self._anchored(name, selection, tensors)
+            for short, (name, selection) in self._anchors.items()
+        }
+        results = list(map(self._selection.of, arrays, self._shapes))
+        for result in results:
+            result.backward = refuse_backward
+        for index, array in zip(forward.written_inputs, arrays[len(results) :], strict=False):
+            tensors[index].detach().copy_(torch.tensor(array).reshape(tensors[index].shape))
+        return rebuilt(forward.results, results)
+
+    def _for_each_replica(self, tensor: torch.Tensor) -> torch.Tensor:
+        """An input with each group's micro-batches repeated for its replicas."""
+        size, replicas = self._options.input_group_size, torch.arange(self._selection.replicas)
+        groups = len(replicas) // size
+        is_strided = self._options.input_cgt == CommGroupType.Orthogonal
+        each = torch.atleast_1d(tensor).unflatten(0, (self._selection.turns, groups, -1))
+        return each[:, replicas % groups if is_strided else replicas // size].flatten(0, 2)
+
+    def _anchor_selection(self, name: str, mode: OutputMode | None, period: int) -> Selection:
+        selection = self._selection
+        if mode not in (None, OutputMode.Default):
+            selection = replace(selection, mode=mode, period=period)
+        is_last = selection.mode == OutputMode.Final or selection.turns == 1
+        if name.startswith(anchors.UPDATED) and not is_last:
+            raise Error(f"anchorTensor: {name!r} is known only after a call. Use OutputMode.Final.")
+        return selection
+
+    def _anchored(
+        self, name: str, selection: Selection, inputs: Sequence[torch.Tensor]
+    ) -> torch.Tensor:
+        engine = self.engine
+        if isinstance(engine, Training):
+            if name == anchors.LOSS:
+                return selection.of(engine.latest_losses(), ())
+            if name.startswith(anchors.GRADIENT):
+                gradients = engine.latest_gradients(name.removeprefix(anchors.GRADIENT))
+                weight = self._forward.weight_shapes[name.removeprefix(anchors.GRADIENT)]
+                return selection.of(gradients, weight)
+            if name.startswith(anchors.UPDATED):
+                updated = as_result(engine.read()[name.removeprefix(anchors.UPDATED)])
+                if selection.replicas == 1:
+                    return updated
+                return torch.cat([torch.atleast_1d(updated)] * selection.replicas)
+        index = self.tensor_names().index(name)
+        given: Array = inputs[index].numpy(force=True)
+        return selection.of(given, tuple(self.example.tensors[index].shape))
+
+
+def _require_one_value_each(forward: Forward, replicas: int, trains: bool) -> None:
+    """A trainer keeps the first replica's statistics of a normalization, as PopTorch does."""
+    written = [n for n in forward.written_weights if not (trains and n in forward.statistics)]
+    if written and replicas > 1:
+        raise Error(
+            f"The model's forward updates {written[0]!r}, and broadcasting buffers between "
+            "replicas is not supported, nor is a value for each. Use replicationFactor(1)."
+        )
