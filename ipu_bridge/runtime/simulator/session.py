@@ -11,6 +11,7 @@ from ipu_bridge.dialect.values import dims
 from ipu_bridge.executable.executable import Segment, weight_variable
 from ipu_bridge.interface.rows import Step, joined, micro_batches
 from ipu_bridge.runtime.simulator.graph import FallingBack, SharedConstants, SimulatedGraph
+from ipu_bridge.runtime.simulator.stochastic import StochasticWatch
 from ipu_bridge.runtime.simulator.training import TrainingStep
 from ipu_bridge.runtime.simulator.training_translation import TrainingTranslation
 from ipu_bridge.runtime.simulator.translation import Translation
@@ -28,8 +29,9 @@ class SimulatorSession:
     def load(self, segment: Segment, shares_constants: bool) -> Step:
         shared = self._shared if shares_constants else None
         if segment.gradients:
+            kind = StochasticWatch if segment.gradients.recipe.stochastic_rounding else Watch
             return TrainingStep(
-                segment, segment.gradients, self._variables, shared, Watch(self._warnings)
+                segment, segment.gradients, self._variables, shared, kind(self._warnings)
             )
         if segment.trained or segment.state:
             return _step_with_variables(segment, self._variables, shared, Watch(self._warnings))

@@ -46,10 +46,11 @@ class TrainingTranslation(Translation):
         return self.out.output(self.out.unshared(self._name(value)), F32, dims(value))
 
     def masks(self, seeds: Sequence[int]) -> dict[str, Array]:
-        """The same for the same seeds, whatever ran before."""
+        """With the rounding's noise. They are the same for the same seeds, whatever ran before."""
+        found = self._rounding.noise(seeds)
         if not self._masks:
-            return {}
-        bits, found = np.random.SFC64(seeds), {}
+            return found
+        bits = np.random.SFC64(seeds)
         for name, shape, ratio in self._masks:
             count = int(np.prod(shape))
             draws = bits.random_raw(count // 4 + 1).view(np.uint16)[:count]

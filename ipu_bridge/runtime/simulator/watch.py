@@ -84,6 +84,10 @@ class Rounding:
         """For a node's result, or for a step inside its kernel."""
         return self.clamped(name, truly_infinite)
 
+    def noise(self, seeds: Sequence[int]) -> dict[str, Array]:
+        """The inputs that the rounding needs for one run."""
+        return {}
+
     def written(self, value: ir.Value, name: str) -> None:
         """Called for each finished result."""
 
