@@ -69,6 +69,7 @@ class Workload:
             self._given.get("gradient_accumulation", 1),
             bool(self._given.get("recompute")),
             not self._given.get("optimizer_state_offchip"),
+            shares_state=True,  # Graphcore's own runs split it between the replicas
         )
         self._plan = Plan(graph, options, differentiate(graph, seeds, wanted), load)
 

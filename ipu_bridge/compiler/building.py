@@ -29,6 +29,7 @@ from ipu_bridge.interface.convention import Convention
 from ipu_bridge.interface.signature import Shapes, Signature, common_signature, what_it_takes
 from ipu_bridge.lowering.pipeline import Lowered, lower
 from ipu_bridge.lowering.specialize import chosen_outputs
+from ipu_bridge.planner.kernels import nbytes
 from ipu_bridge.planner.plan import Plan, largest_weight
 from ipu_bridge.planner.report import Report
 from ipu_bridge.planner.report.text import warning
@@ -147,8 +148,7 @@ def planned(
     logging.getLogger("ipu_bridge.progress").debug("planning")
     graph, backward, load = lowered.model.graph, None, None
     if gradients:
-        recipe, backward = gradients.recipe, gradients.backward
-        load = TrainingLoad(recipe.optimizer.moments, recipe.accumulation, recipe.recompute)
+        backward, load = gradients.backward, _training_load(gradients)
     resident: dict[ir.Value, ir.Value] = {}
     if carried:
         resident.update(
@@ -167,6 +167,18 @@ def planned(
     )
     segment = Segment(lowered.model, ports, placement, carried, gradients)
     return Variant(ports, (segment,), report, lowered.layers)
+
+
+def _training_load(gradients: Gradients) -> TrainingLoad:
+    recipe = gradients.recipe
+    return TrainingLoad(
+        recipe.optimizer.moments,
+        recipe.accumulation,
+        recipe.recompute,
+        state_on_chip=not recipe.offload_optimizer_state,
+        takes_norms=recipe.optimizer.kind == "lamb",
+        returned_bytes=sum(nbytes(gradients.by_weight[name]) for name in recipe.kept_gradients),
+    )
 
 
 def warn_unless_it_fits(variants: Sequence[Variant]) -> None:

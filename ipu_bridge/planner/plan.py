@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -15,7 +16,7 @@ from ipu_bridge.dialect.operators import PRODUCTS
 from ipu_bridge.dialect.values import dims, origins
 from ipu_bridge.planner.constants import Constants, fitted_constants, measured_errors
 from ipu_bridge.planner.costs import CostModel
-from ipu_bridge.planner.kernels import Map, nbytes
+from ipu_bridge.planner.kernels import Map, Reduction, nbytes
 from ipu_bridge.planner.products import Machine
 from ipu_bridge.planner.report import IpuEstimate, LayerEstimate, Report, TensorEstimate
 from ipu_bridge.planner.schedule import schedule
@@ -107,9 +108,10 @@ class Plan:
         device_s *= model.constants.training if self._load else 1
         inputs = [value for value in graph.inputs if value not in self._state]
         outputs = (Counter(graph.outputs) - Counter(self._state.values())).elements()
-        streamed = sum(map(nbytes, (*inputs, *outputs))) * micro_batches
+        returned = self._load.returned_bytes if self._load else 0
+        streamed = (sum(map(nbytes, (*inputs, *outputs))) + returned) * micro_batches
         rows = next((dims(value)[0] for value in inputs if dims(value)), 1)
-        return Report(
+        report = Report(
             target=target.name,
             tile_bytes=target.tile_bytes,
             replicas=options.replicas,
@@ -125,9 +127,17 @@ class Plan:
             errors=measured_errors(),
             transfer_bytes=streamed,
         )
+        load = self._load
+        if load and load.state_tensors and load.state_on_chip and not report.fits:
+            peaks = (stage.offloaded().estimate(model).tile_bytes.max() for stage in self.stages)
+            return replace(report, offloaded_tile_bytes=math.ceil(max(peaks)))
+        return report
 
     def _update_seconds(self, model: CostModel) -> float:
-        """The time to sum the gradients around a ring of replicas and to run the optimizer."""
+        """The time to sum the gradients around a ring of replicas and to run the optimizer.
+
+        Offloaded state moves at the rate of the host's link, and nothing overlaps with it.
+        """
         load, target, replicas = self._load, model.target, self.options.replicas
         if load is None:
             return 0.0
@@ -135,10 +145,19 @@ class Plan:
         accumulators = 1 if load.accumulation > 1 else 0
         passes = 3 * (load.state_tensors + accumulators)
         cycles = model.of(Map("Update", size // 4, size * passes, 1)).cycles if size * passes else 0
+        if load.takes_norms:
+            cycles += max(model.of_all(_norms(stage)).cycles for stage in self.stages)
         ring = 2 * (replicas - 1) * (size / replicas / target.link_bytes_per_second)
         hops = 2 * (replicas - 1) * 2 * model.constants.phase
-        off_chip = 0 if load.state_on_chip else 2 * size * load.state_tensors / replicas
-        return (cycles + hops) / target.hertz + ring + off_chip / target.host_bytes_per_second
+        off_chip = 0 if load.state_on_chip else 2 * size * load.state_tensors  # in, and out again
+        streaming = off_chip / target.host_bytes_per_second / (replicas if load.shares_state else 1)
+        return (cycles + hops) / target.hertz + ring + streaming
+
+
+def _norms(stage: Stage) -> list[Reduction]:
+    """Two for each trained weight."""
+    sizes = (buffer.size // 4 for buffer in stage.weights if buffer.is_trainable)
+    return 2 * [Reduction(elements, 1, 4) for elements in sizes]
 
 
 def _ipu(stage: Stage, estimate: Estimate, cycles: float) -> IpuEstimate:

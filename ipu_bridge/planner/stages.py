@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,9 @@ class TrainingLoad:
     accumulation: int = 1
     recompute: bool = False
     state_on_chip: bool = True
+    shares_state: bool = False  # whether each replica streams only its part of the state
+    takes_norms: bool = False  # of each weight and of its step, as LAMB does
+    returned_bytes: int = 0  # of gradients that cross to the host for each micro-batch
 
     def extra_bytes(self, weight: Buffer) -> int:
         """The on-chip bytes of a weight's optimizer state and gradient accumulator."""
@@ -96,7 +100,7 @@ class Stage:
         self.steps, self._recomputes = steps, bool(load and load.recompute)
         self.weights = list(dict.fromkeys(b for step in steps for b in step.reads if b.is_weight))
         self.weight_bytes = sum(buffer.size for buffer in self.weights)
-        self.optimizer_bytes = sum(map(load.extra_bytes, self.weights)) if load else 0
+        self._load = load
         self.lifetimes = lifetimes(steps, outputs, set(state))
         self.live = live_bytes(self.lifetimes, len(steps))
         self.stash_bytes = 0.0
@@ -138,6 +142,28 @@ class Stage:
     def trainable_bytes(self) -> int:
         return sum(buffer.size for buffer in self.weights if buffer.is_trainable)
 
+    @property
+    def optimizer_bytes(self) -> int:
+        return sum(map(self._load.extra_bytes, self.weights)) if self._load else 0
+
+    @property
+    def visiting_bytes(self) -> int:
+        """The most offloaded optimizer state that is on the chip at once, during the update.
+
+        PopART fetches it weight by weight only if the update follows an accumulation loop.
+        """
+        if self._load is None or self._load.state_on_chip:
+            return 0
+        sizes = [buffer.size for buffer in self.weights if buffer.is_trainable]
+        at_once = max(sizes, default=0) if self._load.accumulation > 1 else sum(sizes)
+        return at_once * self._load.state_tensors
+
+    def offloaded(self) -> Stage:
+        """The same stage with its optimizer state off the chip."""
+        other = copy.copy(self)
+        other._load = self._load and replace(self._load, state_on_chip=False)
+        return other
+
     def estimate(self, model: CostModel) -> Estimate:
         tiles, imbalance = model.target.tiles, 1 + model.constants.imbalance
         costs = [model.of_all(step.kernels) for step in self.steps]
@@ -153,6 +179,8 @@ class Stage:
             self.arena_bytes / tiles,
         )
         peak = max(self.arena_bytes, (self.live + on_tile * in_use).max(initial=0))
+        if visiting := self.visiting_bytes:  # the update follows the last step
+            moving[-1], peak = max(moving[-1], visiting * imbalance / tiles), max(peak, visiting)
         repeats = [2 if self._recomputes and not step.is_backward else 1 for step in self.steps]
         products = (
             k for step in self.steps for k in distinct(step.kernels) if isinstance(k, Product)

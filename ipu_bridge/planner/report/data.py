@@ -81,6 +81,8 @@ class ReportData:
     transfer_bytes: int | None = None  # to and from the host in one step; older files lack it
     on_host: tuple[HostLayer, ...] = ()  # their time is in none of the figures
     device_segments: int = 1  # with more, the IPUs load each in turn at every call
+    # In training that does not fit: the fullest tile's need with the optimizer state off the chip.
+    offloaded_tile_bytes: int | None = None
 
     @property
     def fits(self) -> bool:

@@ -74,7 +74,14 @@ def advice(report: ReportData) -> list[str]:
     ]
     if report.is_training:
         ways.append((ipu.activation_bytes, "recompute=True, if it is not in use"))
-    return [way for size, way in sorted(ways, reverse=True) if size > ipu.memory_bytes / 10]
+    offloading, would_fit = "offload_optimizer_state=True", []
+    if (need := report.offloaded_tile_bytes) is not None:
+        if need <= report.tile_bytes:
+            would_fit.append(f"{offloading}, with which it is estimated to fit")
+        else:
+            ways.append((ipu.memory_bytes * (1 - need / ipu.peak_tile_bytes), offloading))
+    helpful = [way for size, way in sorted(ways, reverse=True) if size > ipu.memory_bytes / 10]
+    return would_fit + helpful
 
 
 def warning(report: ReportData) -> str:
