@@ -41,9 +41,12 @@ class Settings:
     replica_offset: int
 
 class OptimizerSettings:
-    def __init__(
-        self, kind: str, values: dict[str, tuple[float, bool]], max_gradient_norm: float | None, /
-    ) -> None: ...
+    mode: str  # "SGD", the name of an AdamMode, "RMSProp" or "CenteredRMSProp"
+    values: dict[str, tuple[float, bool]]  # by PopART's keys: each value, and whether it is fixed
+    by_weight: dict[str, dict[str, tuple[float, bool]]]
+    max_gradient_norm: float | None
+    decoupled_decay: bool
+    tensorflow_variant: bool
 
 class Session:
     def __init__(

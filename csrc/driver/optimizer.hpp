@@ -12,10 +12,16 @@
 
 namespace ipu_bridge {
 
+// By PopART's keys: each value, and whether it is fixed.
+using OptimizerValues = std::map<std::string, std::pair<float, bool>>;
+
 struct OptimizerSettings {
-  std::string kind;                                      // "sgd", "adam" or "adamw"
-  std::map<std::string, std::pair<float, bool>> values;  // PopART's keys, and whether each is fixed
+  std::string mode = "SGD"; // or the name of an AdamMode, "RMSProp" or "CenteredRMSProp"
+  OptimizerValues values;
+  std::map<std::string, OptimizerValues> byWeight; // for the weights that do not take `values`
   std::optional<float> maxGradientNorm;
+  bool decoupledDecay = false; // the decay shrinks the weights, and is not added to the gradient
+  bool tensorflowVariant = false; // of RMSProp
 };
 
 std::unique_ptr<popart::Optimizer> makeOptimizer(const OptimizerSettings &settings);

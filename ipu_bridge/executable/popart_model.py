@@ -8,11 +8,10 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import BOOL, I32, Array
 from ipu_bridge.dialect.operators import GRAPHCORE
-from ipu_bridge.dialect.values import dims, dtype, is_trainable, new_constant, new_value, stored
+from ipu_bridge.dialect.values import dtype, is_trainable, new_constant, new_value, stored
 from ipu_bridge.executable.executable import Segment, weight_variable
+from ipu_bridge.executable.popart_state import add_variable, add_variable_in_training
 from ipu_bridge.executable.ports import as_held
-
-_PLACEMENT = ("__ipu_number", "__pipeline_stage")
 
 
 def popart_model(segment: Segment, variables: Mapping[str, Array]) -> ir.Model:
@@ -29,12 +28,11 @@ def popart_model(segment: Segment, variables: Mapping[str, Array]) -> ir.Model:
         _as_constant_node(graph, value)
     for name, value in copy.trained.items():
         value.const_value = ir.Tensor(variables[weight_variable(name)], name=value.name)
+    add = add_variable_in_training if segment.gradients else add_variable
     for name, (variable, update) in copy.carried.items():
         graph.inputs.remove(variable)
         graph.outputs.remove(update)
-        variable.const_value = ir.Tensor(as_held(variables[name], dtype(variable)), name=name)
-        graph.register_initializer(variable)
-        graph.append(_overwriting(variable, update))
+        add(graph, variable, update, as_held(variables[name], dtype(variable)))
         model.opset_imports[GRAPHCORE] = 1
     return model
 
@@ -55,11 +53,3 @@ def _as_constant_node(graph: ir.Graph, value: ir.Value) -> None:
         nodes = [ir.node("Constant", [], {"value": value.const_value}, outputs=[result])]
     graph.insert_before(graph[0], nodes)
     value.replace_all_uses_with(result)
-
-
-def _overwriting(variable: ir.Value, update: ir.Value) -> ir.Node:
-    """The copy runs on the IPU where the variable is first read, which is where it lives."""
-    neighbour = next(iter(variable.consumers()), None) or update.producer()
-    placement = [a for n, a in neighbour.attributes.items() if n in _PLACEMENT] if neighbour else []
-    result = new_value(dtype(variable), dims(variable), f"{variable.name}/updated")
-    return ir.Node(GRAPHCORE, "CopyVarUpdate", [variable, update], placement, outputs=[result])

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from ipu_bridge.api.compiling import compile
-from ipu_bridge.autodiff.optimizers import SGD, Adam, AdamW, Optimizer
+from ipu_bridge.autodiff.optimizers import LAMB, SGD, Adam, AdamW, Optimizer, RMSprop
 from ipu_bridge.base.dtypes import F32, Array
 from ipu_bridge.base.options import DEFAULT_TIMEOUT, Options
 from ipu_bridge.base.tensors import IArray
@@ -35,7 +35,10 @@ _OPTIMIZERS: Mapping[str, Optimizer] = {
     "Nesterov": SGD(0.2, momentum=0.9, nesterov=True),
     "Adam, clipped": Adam(0.01, epsilon=1e-3, weight_decay=0.1, max_grad_norm=0.05),
     "AdamW": AdamW(0.01, epsilon=1e-3),
+    "LAMB, clipped": LAMB(0.01, epsilon=1e-3, max_weight_norm=2, max_grad_norm=0.05),
+    "RMSprop": RMSprop(0.01, 0.9, 1e-2, momentum=0.5, centered=True, weight_decay=0.1),
 }
+_ROUNDED_UP = 0.75
 
 Tensors = Mapping[str, Array]
 Where = Mapping[str, Any]  # the arguments of `compile` that choose a device
@@ -64,6 +67,7 @@ def all_checks(where: Where, ipus: int) -> Iterator[Result]:
             trained = functools.partial(_trained, optimizer, precision=precision)
             yield _compared(f"optimizers, {precision}", name, trained, where, precision)
     yield _compared("training", "Dropout's rate", _dropout_rate, where, "fp16")
+    yield from _training_options(where)
     yield from _across_ipus(where, ipus)
     for precision in TOLERANCES:
         streamed = functools.partial(_streamed, precision)
@@ -189,6 +193,40 @@ def _dropout_rate(where: Where) -> Tensors:
     model = graphs.parsed(text, w=ones, ratio=np.array(0.25, F32))
     change = _changes(model, SGD(ones.size), [(ones, None)], where, loss="output")["w"]
     return {"kept": np.asarray(np.mean(change != 0)), "scale": np.asarray(change.min())}
+
+
+def _training_options(where: Where) -> Iterator[Result]:
+    offloaded = functools.partial(_trained, _OPTIMIZERS["AdamW"], offload_optimizer_state=True)
+    yield _compared("training", "optimizer state off the chip", offloaded, where, "fp32")
+    yield _compared("training", "several updates in a call", _several_updates, where, "fp32")
+    if where["device"] == "ipu_model":
+        yield Result("training", "stochastic rounding", "skipped", note="the IPU Model has none")
+    else:
+        expected = {"rounded up": np.array(_ROUNDED_UP)}
+        yield _compared(
+            "training", "stochastic rounding", _share_rounded_up, where, "fp16", expected.copy
+        )
+
+
+def _several_updates(where: Where) -> Tensors:
+    """With the outputs and a gradient of every micro-batch, whose order is then checked too."""
+    model = graphs.perceptron(8, 2)
+    options = {"batches_per_step": 3, "gradient_accumulation": 2, "loss_scale": 8, **where}
+    options |= {"keep_outputs": True, "keep_gradients": model.graph.initializer[0].name}
+    with Trainer(model, loss="mse", optimizer=_OPTIMIZERS["AdamW"], **options) as trainer:
+        loss = trainer.step(spread(24, 8), spread(24, 8, seed=1) / 2)
+        gradients = {f"gradient of {name}": x for name, x in trainer.gradients.items()}
+        return {"loss": np.array(loss), **trainer.outputs, **gradients, **trainer.weights}
+
+
+def _share_rounded_up(where: Where) -> Tensors:
+    """Of weights that lie a known share of the way from 1 to the next half."""
+    weights = np.full((1024, 1024), 1 + _ROUNDED_UP * 2**-10, F32)
+    model = graphs.parsed("(float[1024, 1024] x) => (y) { y = MatMul(x, w) }", w=weights)
+    options = {"precision": "fp16", "stochastic_rounding": True, "keep_outputs": True, **where}
+    with Trainer(model, loss="mse", optimizer=SGD(0.1), **options) as trainer:
+        trainer.step(np.eye(1024, dtype=F32), weights)
+        return {"rounded up": np.asarray(np.mean(trainer.outputs["y"] > 1))}
 
 
 def _across_ipus(where: Where, ipus: int) -> Iterator[Result]:

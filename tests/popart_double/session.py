@@ -72,7 +72,7 @@ class Session:
             need(not is_view_of_a_variable(new), "updates run in any order, so this is a race")
             first_reader = next(reader for reader in self.graph if variable in reader.inputs)
             # PopART drops the others without a word.
-            if not self.options["constantWeights"] and ipu(node) == ipu(first_reader):
+            if self.host and ipu(node) == ipu(first_reader):
                 updates[variable.name] = new
             self.graph.remove(node, safe=True)
         return updates

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.dtypes import F32, I32, Array
 from ipu_bridge.base.forks import never_free_in_child
 from ipu_bridge.base.popart_options import check_for_state
 from ipu_bridge.base.tensors import IArray
@@ -21,11 +21,13 @@ from ipu_bridge.dialect.values import dims, dtype
 from ipu_bridge.executable.executable import Segment, weight_variable
 from ipu_bridge.executable.onnx_export import export_onnx
 from ipu_bridge.executable.popart_model import popart_model
+from ipu_bridge.executable.popart_state import as_digits, from_digits
 from ipu_bridge.executable.ports import as_held
 from ipu_bridge.interface.rows import joined_shape
 from ipu_bridge.runtime.devices import Device
 from ipu_bridge.runtime.popart import instances, sdk
 from ipu_bridge.runtime.popart.cache import engine_folder
+from ipu_bridge.runtime.popart.optimizers import DeviceOptimizer
 
 # How PopART names an optimizer's state for a weight.
 _OPTIMIZER_PREFIX = re.compile(r"^(Accl\d|Step)___")
@@ -43,29 +45,37 @@ class Engine:
         segment: Segment,
         device: Device,
         variables: dict[str, Array],
-        optimizer: Any = None,
+        optimizer: DeviceOptimizer | None = None,
         options: Mapping[str, Any] | None = None,
+        derived: Mapping[str, ir.Value] | None = None,
         **settings: Any,
     ) -> None:
-        """`options` are PopART's, by dotted name. `settings` are further fields of the driver's."""
+        """`options` are PopART's, by dotted name. `settings` are further fields of the driver's.
+
+        `derived` are tensors that PopART adds to the graph, by its names. They follow the results.
+        """
         never_free_in_child(self)
-        self._variables, self._count = variables, segment.micro_batches
+        self._variables = variables
         self._inputs = [value.name for value in segment.streamed_inputs]
         self._result_count = len(anchors := segment.streamed_outputs)
         if not anchors:  # PopART needs one, so the smallest part of the state crosses to the host
             anchors = [min(segment.model.graph.outputs, key=lambda v: math.prod(dims(v)))]
         self._outputs = {value.name: (dims(value), dtype(value)) for value in anchors}
+        self._outputs |= {name: (dims(v), dtype(v)) for name, v in (derived or {}).items()}
+        self._result_count += len(derived or ())
         held = {weight_variable(name): value for name, value in segment.trained.items()}
         held |= {name: value for name, (value, _) in segment.carried.items()}
         # For each variable, PopART's name for it and its dtype there.
         self.tensors = {name: (value.name or "", dtype(value)) for name, value in held.items()}
+        self._in_digits = [n for n in segment.state if segment.gradients and dtype(held[n]) == I32]
         self.changes_variables = bool(segment.state or segment.gradients)
+        self._is_evaluating = bool(segment.trained) and not segment.gradients
         self._is_ahead = False  # of the host's copy of the variables
         self.placement = placement = segment.placement
-        chosen = {**(options or {}), **device.popart_options}
+        self._options = chosen = {**(options or {}), **device.popart_options}
         if segment.state:
             check_for_state(chosen)
-        defaults = {
+        defaults: dict[str, Any] = {
             "batches_per_step": placement.batches_per_step,
             "replicas": placement.replicas,
             "sharded": placement.ipus > 1,
@@ -75,14 +85,22 @@ class Engine:
             "options": {name: _words(value) for name, value in chosen.items()},
         }
         settings, graph = defaults | settings, popart_model(segment, variables)
-        settings["cache_path"] = engine_folder(device, graph, bool(held), settings)
+        batches: int = settings["batches_per_step"]
+        self._count = segment.micro_batches // placement.batches_per_step * batches
+        training = {"optimizer": optimizer.compiled_in()} if optimizer else {}
+        settings["cache_path"] = engine_folder(device, graph, bool(held), settings | training)
         fields = sdk.driver().Settings()
         for name, value in settings.items():
             setattr(fields, name, value)
         with _serialized(graph) as model:
             handle = device.for_compiling(placement)
             self.driver = instances.open_session(
-                segment, model, list(self._outputs), handle, fields, optimizer
+                segment,
+                model,
+                list(self._outputs),
+                handle,
+                fields,
+                optimizer and optimizer.for_driver(),
             )
         # PopART prunes what no result depends on, and then knows nothing of it.
         # State is never among them: its update keeps it, so its absence must stay an error.
@@ -114,6 +132,8 @@ class Engine:
     def abandon(self) -> tuple[set[str], str]:
         """Give up the device's variables. Returns the lost ones, and what to tell the user."""
         was_ahead, self._is_ahead = self._is_ahead, False
+        if was_ahead and self._is_evaluating:  # training goes on from the host's variables
+            return set(), "What the latest evaluations wrote to the model's buffers is lost."
         if was_ahead:
             return set(self.tensors), "The state was on the IPU, and is lost."
         return set(), "The state is as it was before this call." if self.changes_variables else ""
@@ -122,17 +142,20 @@ class Engine:
         return self._pruned.isdisjoint((tensor, _OPTIMIZER_PREFIX.sub("", tensor)))
 
     def _for_device(self) -> dict[str, Array]:
-        tensors = self.tensors.items()
-        return {
-            tensor: as_held(self._variables[name], element) for name, (tensor, element) in tensors
-        }
+        arrays = {}
+        for name, (tensor, element) in self.tensors.items():
+            data = as_held(self._variables[name], element)
+            arrays[tensor] = as_digits(data) if name in self._in_digits else data
+        return arrays
 
     def _from_device(self) -> dict[str, Array]:
         tensors = [item for item in self.tensors.items() if self._is_on_device(item[1][0])]
         arrays = {
             name: np.empty(self._variables[name].shape, element) for name, (_, element) in tensors
         }
+        arrays |= {name: np.empty((2, *arrays[name].shape), F32) for name in self._in_digits}
         self.driver.read_weights({tensor: IArray(arrays[name]) for name, (tensor, _) in tensors})
+        arrays |= {name: from_digits(arrays[name]) for name in self._in_digits}
         return {name: arrays.get(name, self._variables[name]) for name in self.tensors}
 
 

@@ -4,12 +4,11 @@
 
 namespace popart {
 
-enum class AdamMode { Adam };
-enum class WeightDecayMode { Decay, L2Regularization };
+enum class AdamMode { Adam, AdamNoBias, Lamb, LambNoBias };
 
 struct Adam : Optimizer {
-  Adam(const Values &values, AdamMode, WeightDecayMode decay, DataType, DataType, DataType, const Clipping &clipping)
-      : Optimizer(std::array{"Adam/Decay", "Adam/L2Regularization"}[int(decay)], values, clipping) {}
+  Adam(const Values &values, AdamMode mode, WeightDecayMode decay, DataType, DataType, DataType, const Clipping &clipping)
+      : Optimizer(std::array{"Adam/Adam", "Adam/AdamNoBias", "Adam/Lamb", "Adam/LambNoBias"}[int(mode)] + name(decay), values, clipping) {}
 };
 
 } // namespace popart

@@ -1,8 +1,12 @@
 #pragma once
 
+#include <array>
+
 #include "double.hpp"
 
 namespace popart {
+
+enum class WeightDecayMode { Decay, L2Regularization };
 
 struct ClipNormSettings {
   static ClipNormSettings clipAllWeights(float norm) { return {norm}; }
@@ -12,9 +16,11 @@ struct ClipNormSettings {
 struct Optimizer {
   using Values = std::map<std::string, std::pair<float, bool>>;
   using Clipping = std::vector<ClipNormSettings>;
-  Optimizer(std::string kind, const Values &values, const Clipping &clipping) : fields(kind, values, clipping.empty() ? 0 : clipping[0].norm) {}
+  Optimizer(std::string kind, const Values &values, const Clipping &clipping) : fields(kind, values, clipping.empty() ? 0 : clipping[0].norm, {}) {}
   virtual ~Optimizer() = default;
-  std::tuple<std::string, Values, float> fields;
+  void insertSpecific(const TensorId &weight, const Values &values) { std::get<3>(fields)[weight] = values; }
+  static std::string name(WeightDecayMode mode) { return std::array{"/Decay", "/L2Regularization"}[int(mode)]; }
+  std::tuple<std::string, Values, float, std::map<TensorId, Values>> fields;
 };
 
 } // namespace popart
