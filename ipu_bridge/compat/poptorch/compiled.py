@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -25,6 +26,8 @@ from ipu_bridge.compat.poptorch.optimizer_settings import Settings
 from ipu_bridge.compat.poptorch.options import Options
 from ipu_bridge.compat.poptorch.outputs import Selection, as_result, refuse_backward
 from ipu_bridge.compat.poptorch.structures import rebuilt, tensors_in
+from ipu_bridge.compat.poptorch.logs import log_once
+from ipu_bridge.compat.poptorch.tracing import Printed
 from ipu_bridge.compat.poptorch.training import Training
 
 
@@ -77,7 +80,8 @@ class Compiled:
             else:
                 forward.trace.final_loss(tensors_in(forward.results))
                 self.engine = Training(forward, options, settings)
-        self._shapes = [tuple(x.shape) for x in tensors_in(forward.results)]
+        if settings and any(own.wants_gradient for own in forward.trace.printed):
+            log_once("ipu_print_tensor prints values, and no gradients.")
         anchors.require_known(options, self.tensor_names())
         self._anchors = {
             short: (name, self._anchor_selection(name, None if is_default else mode, period))
@@ -100,11 +104,13 @@ class Compiled:
             short: self._anchored(name, selection, tensors)
             for short, (name, selection) in self._anchors.items()
         }
-        results = list(map(self._selection.of, arrays, self._shapes))
+        results = list(map(self._selection.of, arrays, forward.result_shapes))
         for result in results:
             result.backward = refuse_backward
-        for index, array in zip(forward.written_inputs, arrays[len(results) :], strict=False):
-            tensors[index].detach().copy_(torch.tensor(array).reshape(tensors[index].shape))
+        others = iter(arrays[len(results) :])
+        for written in (tensors[index] for index in forward.written_inputs):
+            written.detach().copy_(torch.tensor(next(others)).reshape(written.shape))
+        _print(forward.trace.printed, list(others), count)
         return rebuilt(forward.results, results)
 
     def _for_each_replica(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -143,6 +149,13 @@ class Compiled:
         index = self.tensor_names().index(name)
         given: Array = inputs[index].numpy(force=True)
         return selection.of(given, tuple(self.example.tensors[index].shape))
+
+
+def _print(printed: Sequence[Printed], arrays: Sequence[Array], count: int) -> None:
+    """Each micro-batch's values in turn, to where Poplar prints them."""
+    for index in range(count if printed else 0):
+        for own, array in zip(printed, arrays, strict=True):
+            print(own.text_of(array.reshape(count, *own.tensor.shape)[index, ...]), file=sys.stderr)
 
 
 def _require_one_value_each(forward: Forward, replicas: int, trains: bool) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from ipu_bridge.base.files import StrPath
-from ipu_bridge.compat.poptorch import saving
+from ipu_bridge.compat.poptorch import optim, saving
 from ipu_bridge.compat.poptorch.arguments import Call
 from ipu_bridge.compat.poptorch.compiled import Compiled, as_poptorch_errors, micro_batches
 from ipu_bridge.compat.poptorch.engine import Engine
@@ -73,7 +73,7 @@ class PoplarExecutor:
         self._optimizer: OptimizerLink | None = None
         if training:
             if optimizer is None:
-                optimizer = torch.optim.SGD(original.parameters(), lr=0.01)
+                optimizer = optim.SGD(original.parameters(), lr=0.01)
             self._optimizer = OptimizerLink(optimizer)
             self._sharing.begin(original, self)
 

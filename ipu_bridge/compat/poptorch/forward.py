@@ -52,6 +52,7 @@ class Forward:
         require_no_hidden_tensors((call.args, call.kwargs), "arguments")
         self._run_first(weights)
         require_no_hidden_tensors(self.results, "results")
+        self.result_shapes = [tuple(tensor.shape) for tensor in tensors_in(self.results)]
 
     @property
     def examples(self) -> dict[str, torch.Tensor]:
@@ -64,12 +65,13 @@ class Forward:
 
     def run(
         self, inputs: Sequence[torch.Tensor], weights: Mapping[str, torch.Tensor]
-    ) -> tuple[Trace, list[torch.Tensor], Any]:
-        """The trace; the tensors of the results and then the written inputs; and the results."""
+    ) -> tuple[Trace, list[torch.Tensor]]:
+        """The trace, and the tensors of the results, the written inputs and what is printed."""
         inputs = [x.clone() if i in self.written_inputs else x for i, x in enumerate(inputs)]
         with self._holding(weights):
             trace, results = self._traced(inputs)
-        return trace, [*tensors_in(results), *(inputs[i] for i in self.written_inputs)], results
+        written = [inputs[index] for index in self.written_inputs]
+        return trace, [*tensors_in(results), *written, *(own.tensor for own in trace.printed)]
 
     def _traced(self, inputs: Sequence[torch.Tensor]) -> tuple[Trace, Any]:
         call = self._call.with_tensors(inputs)

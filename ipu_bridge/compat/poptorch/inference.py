@@ -61,7 +61,7 @@ class _Exported(FlatModule):
         weights = dict(zip(self._weight_names, tensors[count:], strict=True))
         weights |= {name: weights[name].clone() for name in forward.written_weights}
         with WithoutDropout():
-            _, outputs, _ = forward.run(tensors[:count], weights)
+            _, outputs = forward.run(tensors[:count], weights)
         updates = [weights[name].clone() for name in forward.written_weights]
         return (*(outputs or [torch.zeros(1)]), *updates)  # a graph needs an output
 

@@ -33,10 +33,12 @@ class _Exported(FlatModule):
     def __init__(self, forward: Forward, factor: int) -> None:
         super().__init__(forward)
         self._loss_factor = factor
+        for hooks in ("_backward_hooks", "_backward_pre_hooks"):  # so that they are refused
+            self.__dict__[hooks] = getattr(forward.model, hooks)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        trace, outputs, _ = self._users_forward.run(tensors, {})
-        loss = trace.final_loss(outputs).float()
+        trace, outputs = self._users_forward.run(tensors, {})
+        loss = trace.final_loss(outputs[: len(self._users_forward.result_shapes)]).float()
         return (loss if self._loss_factor == 1 else loss * self._loss_factor, *outputs)
 
 

@@ -136,3 +136,66 @@ def test_settings_count_from_set_optimizer_on_and_frozen_weights_can_be_replaced
 def test_a_model_without_a_loss_is_refused():
     with pytest.raises(poptorch.Error, match="find a loss"):
         poptorch.trainingModel(Net())(batch()[0])
+
+
+def test_the_optimizers_state_resumes_training_in_another_model(tmp_path):
+    model, (x, labels) = Net(), batch()
+    reference = copy.deepcopy(model)
+    expected = torch.optim.Adam(reference.parameters(), 0.1)
+    optimizer = poptorch.optim.Adam(model.parameters(), 0.1)
+    wrapped = poptorch.trainingModel(model, optimizer=optimizer)
+    for _ in range(2):
+        wrapped(x, labels)
+        eager_step(reference, expected, x, labels)
+    torch.save((model.state_dict(), optimizer.state_dict()), tmp_path / "saved")
+    weights, state = torch.load(tmp_path / "saved", weights_only=True)
+    moments = expected.state[reference.last.bias]
+    assert_close(state["ipu_state"]["Accl2___last.bias"], moments["exp_avg_sq"])
+    eager_step(reference, expected, x, labels)
+
+    other = Net()
+    optimizer = poptorch.optim.Adam(other.parameters(), 0.5)
+    wrapped = poptorch.trainingModel(other, optimizer=optimizer)
+    for _ in ("before compiling", "after it"):
+        wrapped.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        wrapped(x, labels)
+        assert_close(other.state_dict(), reference.state_dict())
+    wrapped.destroy()
+    assert type(other) is Net
+    assert optimizer.state_dict()["ipu_state"]["Step___last.bias"] == 3
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(64, dtype=torch.half))
+        self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("offset", torch.tensor(1))
+
+    def forward(self, x):
+        self.calls += poptorch.ipu_print_tensor(x.float().mean(), "mean", print_gradient=False)
+        y = functional.dropout(x * self.weight) + self.offset
+        return y, poptorch.identity_loss(y, "sum")
+
+
+def test_a_half_model_keeps_its_buffers_and_its_dropout_follows_the_seed(capsys):
+    model, x = Noisy(), torch.ones(64, dtype=torch.half)
+    optimizer = poptorch.optim.SGD(model.parameters(), 0.125)
+    wrapped = poptorch.trainingModel(model, poptorch.Options().randomSeed(7), optimizer)
+    y, _ = wrapped(x)
+    assert set(y.tolist()) == {1, 3}
+    assert_close(model.weight, 1 - 0.125 * (y - 1))
+    assert (model.calls, wrapped.rng_state) == (1, [7, 1])
+    assert "mean: 1\n" in capsys.readouterr().err
+
+    state, masks = optimizer.state_dict(), []
+    model.offset += 1
+    for seed in (8, 9, 8):
+        wrapped.copyWeightsToDevice()
+        optimizer.load_state_dict(state)
+        wrapped.rng_state = [seed, 1]
+        masks.append(wrapped(x)[0] == 2)
+    assert masks[0].equal(masks[2])
+    assert not masks[0].equal(masks[1])
+    assert model.calls == 2
