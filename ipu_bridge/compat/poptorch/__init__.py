@@ -39,6 +39,7 @@ from ipu_bridge.compat.poptorch.errors import (
 from ipu_bridge.compat.poptorch.executor import PoplarExecutor, inferenceModel, load, trainingModel
 from ipu_bridge.compat.poptorch.hardware import ipuHardwareIsAvailable, ipuHardwareVersion
 from ipu_bridge.compat.poptorch.hooks import registerPostCompileHook, registerPreCompileHook
+from ipu_bridge.compat.poptorch.loading import AsynchronousDataAccessor, DataLoader
 from ipu_bridge.compat.poptorch.logs import logger, setLogLevel
 from ipu_bridge.compat.poptorch.ops import (
     MultiConv,

@@ -1,0 +1,44 @@
+"""`python -m ipu_bridge.compat` runs a script as Python would, with our poptorch."""
+
+import importlib.util
+import subprocess
+import sys
+
+WITH_A_WORKER = """
+import multiprocessing, sys
+import popart
+from poptorch.optim import SGD
+
+if __name__ == "__main__":
+    worker = multiprocessing.get_context("spawn").Process(target=print, args=(SGD,))
+    worker.start()
+    worker.join()
+    print(sys.argv[1:], int(popart.RecomputationType.Pipeline), sys.flags.optimize)
+    sys.exit(3)
+else:
+    import poptorch.enums
+    print(poptorch.enums.__name__)
+"""
+
+
+def run(*arguments):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_a_script_and_its_workers_import_ours(tmp_path):
+    (tmp_path / "a.py").write_text(WITH_A_WORKER)
+    done = run("-Om", "ipu_bridge.compat", tmp_path / "a.py", "--help", "x")
+    assert done.stdout.splitlines() == [
+        "ipu_bridge.compat.poptorch.enums",
+        "<class 'ipu_bridge.compat.poptorch.optim.SGD'>",
+        "['--help', 'x'] 3 1",
+    ]
+    assert done.returncode == 3
+    assert importlib.util.find_spec("poptorch") is None
+
+
+def test_a_traceback_is_the_scripts_own(tmp_path):
+    (tmp_path / "a.py").write_text("def fail():\n    1 / 0\nfail()\n")
+    ours, plain = run("-m", "ipu_bridge.compat", tmp_path / "a.py"), run(tmp_path / "a.py")
+    assert "ZeroDivisionError" in plain.stderr
+    assert (ours.stderr, ours.returncode) == (plain.stderr, plain.returncode)
