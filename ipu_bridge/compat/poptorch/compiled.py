@@ -22,11 +22,12 @@ from ipu_bridge.compat.poptorch.errors import Error
 from ipu_bridge.compat.poptorch.forward import Forward, Modes
 from ipu_bridge.compat.poptorch.hooks import compile_hooks
 from ipu_bridge.compat.poptorch.inference import Inference
+from ipu_bridge.compat.poptorch.logs import log_once
 from ipu_bridge.compat.poptorch.optimizer_settings import Settings
 from ipu_bridge.compat.poptorch.options import Options
 from ipu_bridge.compat.poptorch.outputs import Selection, as_result, refuse_backward
+from ipu_bridge.compat.poptorch.strategies import placed
 from ipu_bridge.compat.poptorch.structures import rebuilt, tensors_in
-from ipu_bridge.compat.poptorch.logs import log_once
 from ipu_bridge.compat.poptorch.tracing import Printed
 from ipu_bridge.compat.poptorch.training import Training
 
@@ -76,10 +77,10 @@ class Compiled:
             if forward.written_inputs and options.input_group_size > 1:
                 raise Error("Replicas that share an input cannot write to it. Write to a clone.")
             if settings is None:
-                self.engine = Inference(forward, options)
+                self.engine = placed(forward.trace, lambda: Inference(forward, options))
             else:
                 forward.trace.final_loss(tensors_in(forward.results))
-                self.engine = Training(forward, options, settings)
+                self.engine = placed(forward.trace, lambda: Training(forward, options, settings))
         if settings and any(own.wants_gradient for own in forward.trace.printed):
             log_once("ipu_print_tensor prints values, and no gradients.")
         anchors.require_known(options, self.tensor_names())

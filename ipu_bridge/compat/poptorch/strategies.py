@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ipu_bridge.compat.poptorch.enums import AutoStage, Liveness
 from ipu_bridge.compat.poptorch.errors import Misuse
 from ipu_bridge.compat.poptorch.logs import log_once
 from ipu_bridge.compat.poptorch.tracing import BlockStart, Trace
+from ipu_bridge.errors import OptionError
 
 if TYPE_CHECKING:
     from ipu_bridge.compat.poptorch.options import Options
 
-PLANNER_PLACES = "The planner places the layers instead, which changes no result."
+_Built = TypeVar("_Built")
+_PLANNER_PLACES = "The planner places the layers instead, which changes no result."
 
 
 class Stage:
@@ -165,7 +167,7 @@ def placement(trace: Trace, options: Options) -> dict[str, Any]:
     runs = _runs(trace, strategy._ipus(trace.blocks))
     order = [ipu for ipu, _ in runs]
     if len(set(order)) < len(order):
-        log_once(f"The blocks return to an IPU that they left, as in {order}. {PLANNER_PLACES}")
+        log_once(f"The blocks return to an IPU that they left, as in {order}. {_PLANNER_PLACES}")
     elif len(runs) > 1:
         if order != list(range(len(order))):
             log_once(f"The blocks' IPUs {order} are numbered from 0, in the order of their use.")
@@ -173,6 +175,21 @@ def placement(trace: Trace, options: Options) -> dict[str, Any]:
         if strategy._pipelines:
             keywords["recompute"] = True  # as PopTorch does in a pipeline
     return keywords
+
+
+def placed(trace: Trace, build: Callable[[], _Built]) -> _Built:
+    """Build with the trace's `placement`, and without its blocks if no cut can be made at one.
+
+    Only compiling shows that a block has no work of its own, as when it is fused or folded away.
+    """
+    try:
+        return build()
+    except OptionError as error:
+        if not (trace.blocks and str(error).startswith("split_at")):
+            raise
+    log_once(f"A block that compiles to nothing of its own cannot begin an IPU. {_PLANNER_PLACES}")
+    trace.blocks.clear()
+    return build()
 
 
 def _runs(trace: Trace, ipus: Sequence[int]) -> list[tuple[int, str]]:
