@@ -55,6 +55,9 @@ def keywords(options: Options, training: bool) -> dict[str, Any]:
         found["engine_options"] = dict(engine)
     if passed_on := _passed_on(fields):
         found["popart_options"] = passed_on
+    if (engine or passed_on) and not hardware.has_sdk():
+        names = ", ".join([*passed_on, *(engine or {})])
+        log_once(f"The simulator ignores the options for PopART and Poplar: {names}.")
     return found
 
 
@@ -94,6 +97,8 @@ def _log_what_is_ignored(options: Options) -> None:
     }
     for name in filter(is_set.get, is_set):
         log_ignored(f"Options.{name}")
+    if "POPTORCH_EXPORT_PROTO_FILE" in os.environ:
+        log_ignored("POPTORCH_EXPORT_PROTO_FILE")
     for tensors in ("activation", "weight", "optimizer", "accumulator"):
         for setting, value in _location(options, tensors).items():
             is_default = value == (1 if setting == "onChip" else 0)
