@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -30,6 +30,7 @@ from ipu_bridge.compat.poptorch.strategies import placed
 from ipu_bridge.compat.poptorch.structures import rebuilt, tensors_in
 from ipu_bridge.compat.poptorch.tracing import Printed
 from ipu_bridge.compat.poptorch.training import Training
+from ipu_bridge.compat.poptorch.weights import read_weights
 
 
 @contextlib.contextmanager
@@ -68,6 +69,9 @@ class Compiled:
         turns = options.device_iterations * options.Training.gradient_accumulation
         mode = OutputMode(options.output_mode)
         self._selection = Selection(mode, options.output_return_period, turns, replicas)
+        self.updatable = options._Popart.options.get("updatableNamedBuffers") or ()
+        if unknown := {*self.updatable} - dict(model.named_buffers()).keys():
+            raise Error(f"updatableNamedBuffers: the model has no buffer {min(unknown)!r}.")
         self._first = call.without_data()
         self.anchored: dict[str, torch.Tensor] = {}
         with as_poptorch_errors(), torch.inference_mode(False), compile_hooks():
@@ -93,6 +97,15 @@ class Compiled:
     def tensor_names(self) -> list[str]:
         trained = self.engine.trained if isinstance(self.engine, Training) else ()
         return anchors.tensor_names(len(self.example.tensors), trained)
+
+    def write(self, names: Collection[str] | None = None) -> None:
+        """Copy these of the model's weights to the device, or all of them."""
+        weights = read_weights(self._forward.model)
+        for name, shape in self._forward.weight_shapes.items():
+            if name not in weights or weights[name].shape != shape:
+                raise Error(f"The model no longer has {name!r} of shape {shape}. Call destroy().")
+        with as_poptorch_errors():
+            self.engine.write(weights if names is None else {name: weights[name] for name in names})
 
     def run(self, call: Call) -> Any:
         tensors, forward = self._first.tensors_of(call), self._forward

@@ -23,7 +23,7 @@ from ipu_bridge.compat.poptorch.forward import Modes
 from ipu_bridge.compat.poptorch.optimizer_state import OptimizerLink
 from ipu_bridge.compat.poptorch.options import Options
 from ipu_bridge.compat.poptorch.training import Training
-from ipu_bridge.compat.poptorch.weights import Sharing, read_weights, weights_of, write_weights
+from ipu_bridge.compat.poptorch.weights import Sharing, weights_of, write_weights
 
 _log = logging.getLogger("ipu_bridge")
 
@@ -189,22 +189,17 @@ class PoplarExecutor:
 
     def copyWeightsToDevice(self) -> None:
         """The module's weights replace the device's, even those that have not come back yet."""
-        engine = self._engine
+        compiled = self._require_compiled()
         if self._optimizer:
             self._sharing.mark_current()
-        with as_poptorch_errors():
-            engine.write(read_weights(self._traced))
+        compiled.write()
         self._weights_version = self._sharing.version
 
     def copyNamedBuffersToDevice(self) -> None:
-        engine, names = self._engine, self._options._Popart.options.get("updatableNamedBuffers")
-        if not names:
+        compiled = self._require_compiled()
+        if not compiled.updatable:
             raise Error("No named buffers marked as updatable. Use Options.updatableNamedBuffers.")
-        weights = read_weights(self._traced)
-        if unknown := [name for name in names if name not in weights]:
-            raise Error(f"updatableNamedBuffers: the model has no buffer {unknown[0]!r}.")
-        with as_poptorch_errors():
-            engine.write({name: weights[name] for name in names})
+        compiled.write(compiled.updatable)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> Any:
         """Load into the module, and into the device too."""

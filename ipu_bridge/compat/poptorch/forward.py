@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -64,12 +64,16 @@ class Forward:
         return {f"input/{index}": tensor.detach() for index, tensor in enumerate(tensors)}
 
     def run(
-        self, inputs: Sequence[torch.Tensor], weights: Mapping[str, torch.Tensor]
+        self,
+        inputs: Sequence[torch.Tensor],
+        weights: Mapping[str, torch.Tensor],
+        context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
     ) -> tuple[Trace, list[torch.Tensor]]:
         """The trace, and the tensors of the results, the written inputs and what is printed."""
         inputs = [x.clone() if i in self.written_inputs else x for i, x in enumerate(inputs)]
-        with self._holding(weights):
+        with self._holding(weights), context():
             trace, results = self._traced(inputs)
+        require_no_hidden_tensors(results, "results")  # only an export tells what `item` gave
         written = [inputs[index] for index in self.written_inputs]
         return trace, [*tensors_in(results), *written, *(own.tensor for own in trace.printed)]
 
@@ -164,9 +168,7 @@ class FlatModule(torch.nn.Module):  # type: ignore[misc]
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
         self.__dict__.update({name: getattr(forward.model, name) for name in shared})
         self._users_forward = forward
-
-    def _get_name(self) -> str:
-        return type(self._users_forward.model).__name__
+        self.__class__ = type(type(forward.model).__name__, (type(self),), {})  # for errors
 
     def train(self, mode: bool = True) -> Self:
         """The modes are the user's, and an export must not change them."""

@@ -8,7 +8,6 @@ from typing import Any
 import onnxruntime
 import torch
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from ipu_bridge.api.compiling import compile
 from ipu_bridge.api.model import Model
@@ -18,6 +17,7 @@ from ipu_bridge.compat.poptorch.forward import Captured, FlatModule, Forward
 from ipu_bridge.compat.poptorch.options import Options
 from ipu_bridge.compat.poptorch.weights import differing, read_weights
 from ipu_bridge.frontends.reading import open_source
+from ipu_bridge.frontends.torch.training_forms import TrainingForms
 from ipu_bridge.runtime.runner import Runner
 
 _DROPPING = {
@@ -27,23 +27,27 @@ _DROPPING = {
     functional.dropout3d,
     functional.multi_head_attention_forward,
 }
+# A model may be left in training mode or compute its loss, and the exporter gets these wrong.
+_AS_IN_TRAINING = {functional.batch_norm, functional.instance_norm, functional.cross_entropy}
 _RATE_POSITION = 4  # among the arguments of scaled_dot_product_attention
 
 
-class WithoutDropout(TorchFunctionMode):  # type: ignore[misc]
+class _InferenceForms(TrainingForms):
     """PopART removes Dropout from every graph that it does not train, whatever the model's mode."""
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = dict(kwargs or {})
-        if function in _DROPPING:
+        if func in _AS_IN_TRAINING:
+            return super().__torch_function__(func, types, args, kwargs)
+        if func in _DROPPING:
             kwargs["training"] = False
-        elif function is functional.scaled_dot_product_attention:
+        elif func is functional.scaled_dot_product_attention:
             kwargs.pop("dropout_p", None)
             if len(args) > _RATE_POSITION:
                 args = (*args[:_RATE_POSITION], 0.0, *args[_RATE_POSITION + 1 :])
-        return function(*args, **kwargs)
+        return func(*args, **kwargs)
 
 
 class _Exported(FlatModule):
@@ -56,12 +60,19 @@ class _Exported(FlatModule):
         super().__init__(forward)
         self._weight_names = tuple(names)
 
+    def _forms(self) -> _InferenceForms:
+        """This sets attributes of the model, which each run restores."""
+        model = self._users_forward.model
+        for part in model.modules():
+            if isinstance(part, torch.nn.RNNBase):
+                part.dropout = 0.0
+        return _InferenceForms(model, statistics=(), counters=())
+
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         forward, count = self._users_forward, len(tensors) - len(self._weight_names)
         weights = dict(zip(self._weight_names, tensors[count:], strict=True))
         weights |= {name: weights[name].clone() for name in forward.written_weights}
-        with WithoutDropout():
-            _, outputs = forward.run(tensors[:count], weights)
+        _, outputs = forward.run(tensors[:count], weights, self._forms)
         updates = [weights[name].clone() for name in forward.written_weights]
         return (*(outputs or [torch.zeros(1)]), *updates)  # a graph needs an output
 

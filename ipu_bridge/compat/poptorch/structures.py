@@ -89,6 +89,10 @@ def require_no_hidden_tensors(value: Any, role: str) -> None:
     """An object that cannot be taken apart would keep the first call's tensors for good."""
     if parser_of(value) or isinstance(value, torch.Tensor) or callable(value):
         return
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        raise Error(
+            f"The model's {role} include a number from `item` or `tolist`. Give the tensor."
+        )
     if (children := children_of(value)) is not None:
         for child in children.values():
             require_no_hidden_tensors(child, role)

@@ -224,3 +224,39 @@ def test_misuses_are_refused_before_any_export():
         poptorch.inferenceModel(Centred()).copyWeightsToDevice()
     with pytest.raises(poptorch.Error, match="getLatency is not provided"):
         poptorch.inferenceModel(Centred()).getLatency()
+
+
+def test_a_model_in_training_mode_normalizes_by_the_batch():
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.BatchNorm1d(3, momentum=None))
+    reference, x = copy.deepcopy(model), torch.randn(8, 3)
+    wrapped = poptorch.inferenceModel(model, poptorch.Options().deviceIterations(2))
+    assert_close(wrapped(x), torch.cat([reference(part) for part in x.chunk(2)]))
+    wrapped.copyWeightsToHost()
+    assert_close(model.state_dict(), reference.state_dict())
+    assert model[1].momentum is None
+
+
+def test_a_number_that_is_read_from_a_tensor_is_not_frozen():
+    with pytest.raises(poptorch.Error, match="`item`"):
+        poptorch.inferenceModel(lambda x: (x + 1, x.sum().item()))(torch.ones(2))
+
+
+class Recurrent(nn.Module):
+    """An LSTM keeps its own list of its weights, and the head's is tied."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.lstm, self.head = nn.Embedding(5, 3), nn.LSTM(3, 3), nn.Linear(3, 5)
+        self.head.weight = self.words.weight
+
+    def forward(self, tokens):
+        return self.head(self.lstm(self.words(tokens))[0])
+
+
+def test_new_weights_reach_an_lstm_and_tied_layers():
+    model, tokens = Recurrent().eval(), torch.randint(5, (4, 2))
+    wrapped = poptorch.inferenceModel(model)
+    wrapped.compile(tokens)
+    wrapped.load_state_dict(Recurrent().state_dict())
+    assert_close(wrapped(tokens), model(tokens))
+    assert model.head.weight is model.words.weight
