@@ -52,7 +52,7 @@ class TrainingEngine(Engine):
         if obstacle := optimizers.obstacle_to_updating(recipe.optimizer):
             _log.warning(
                 "PopART cannot combine %s, so the host updates the weights, which cross to it and "
-                "back in every step. AdamW and LAMB clip on the IPU.",
+                "back in every step. AdamW and LAMB can clip on the IPU.",
                 obstacle,
             )
             self._host_update = Update(recipe.optimizer, weights, -1 / self._summed_batches)
