@@ -68,6 +68,10 @@ CASES = [
     ["Gemm", X, normal(2, 4), {"transB": 1}],
     ["Conv", IMAGE, normal(3, 4, 3, 2), normal(3), {"pads": [1, 0, 2, 1], "strides": [2, 3]}],
     ["Conv", IMAGE, normal(6, 2, 2, 2), {"group": 2, "dilations": [2, 3], "strides": [2, 1]}],
+    ["Conv", IMAGE, normal(2, 4, 2, 2), {"dilations": [2, 3], "strides": [2, 1]}],
+    ["Conv", IMAGE[0], normal(2, 5, 3), {"pads": [1, 2], "strides": [2]}],
+    ["Conv", IMAGE[None], normal(3, 2, 2, 1, 3)],
+    ["MaxPool", DISTINCT[..., :4, :6], {"kernel_shape": [2, 3], "strides": [2, 3]}],
     ["Conv", IMAGE[0], normal(5, 1, 3), {"group": 5, "pads": [1, 1]}],
     [
         "ConvTranspose",

@@ -48,6 +48,8 @@ def group_norm(g: Builder, n: Forward, *, num_groups: int, epsilon: float) -> Gr
 
     centred = g.sub(rows(n.x), mean(rows(n.x)))
     inverse = g.div(1, g.op("Sqrt", g.add(mean(g.mul(centred, centred)), epsilon)))
+    if math.prod(dims(n.x)[2:]) > 1:
+        return _group_norm_of_planes(g, n, centred, inverse)
     normal = g.mul(centred, inverse)
     scaled = rows(g.mul(n.dy, g.reshape(n.inputs[1], [-1] + [1] * (len(dims(n.x)) - 2))))
     residue = g.sub(g.sub(scaled, mean(scaled)), g.mul(normal, mean(g.mul(scaled, normal))))
@@ -56,3 +58,22 @@ def group_norm(g: Builder, n: Forward, *, num_groups: int, epsilon: float) -> Gr
         _sum_per_channel(g, _planes(g, g.mul(n.dy, g.reshape(normal, dims(n.x))))),
         _sum_per_channel(g, _planes(g, n.dy)),
     )
+
+
+def _group_norm_of_planes(
+    g: Builder, n: Forward, centred: ir.Value, inverse: ir.Value
+) -> Gradients:
+    """Two sums over each plane give all that is needed, with few passes over the images."""
+    (batch, channels), (rows, size) = dims(n.x)[:2], dims(centred)
+    grouped = [batch, rows // batch, channels * batch // rows, -1]
+    dy, centred = g.reshape(n.dy, grouped), g.reshape(centred, grouped)
+    scale, inverse = g.reshape(n.inputs[1], grouped[1:]), g.reshape(inverse, [*grouped[:2], 1, 1])
+    factor = g.mul(scale, inverse)
+
+    def total(x: ir.Value, axis: int) -> ir.Value:
+        return g.reduce("ReduceSum", x, [axis], keepdims=True)
+
+    d_bias, d_scale = total(dy, 3), g.mul(total(g.mul(dy, centred), 3), inverse)
+    shift, tilt = (g.mul(total(g.mul(sums, factor), 2), 1 / size) for sums in (d_bias, d_scale))
+    dx = g.sub(g.sub(g.mul(dy, factor), shift), g.mul(centred, g.mul(tilt, inverse)))
+    return g.reshape(dx, dims(n.x)), *(g.reshape(total(d, 0), [-1]) for d in (d_scale, d_bias))

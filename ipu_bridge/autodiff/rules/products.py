@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.autodiff import gradient_operators
 from ipu_bridge.autodiff.registry import Forward, Gradients, gradient, sum_to
 from ipu_bridge.autodiff.rules.movement import spread
 from ipu_bridge.base.dtypes import Dims
@@ -14,6 +16,7 @@ from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.values import dims, rank
 
 Ints = Sequence[int]
+_MOST_TAPS = 49
 
 
 def swapped(g: Builder, matrices: ir.Value) -> ir.Value:
@@ -60,6 +63,12 @@ def _to_weights(
 ) -> ir.Value:
     """The weights' gradient: the image convolved with `dy`, with batch and channels swapped."""
     batch, channels, *field = dims(x)
+    filters = dims(dy)[1]
+    # A convolution with so large a kernel as `dy` is slow, and so few taps are quick one by one.
+    if group == 1 and 1 < math.prod(kernel) <= _MOST_TAPS and math.prod(dims(dy)[2:]) >= filters:
+        window = {"dy_shape": dims(dy), "strides": strides, "pads": pads, "dilations": dilations}
+        shape = (filters, channels, *kernel)
+        return gradient_operators.emit(g, "ConvWeightGradient", [x, dy], shape, **window)
     grouped = g.reshape(x, [batch, group, channels // group, *field])
     images = g.transpose(grouped, [2, 1, 0, *range(3, rank(grouped))])
     sums = g.op(

@@ -1,7 +1,7 @@
 """Gradients of LSTM, GRU and RNN, by unrolling through time.
 
-Every hidden state is in Y, so the gates of all steps are recomputed at once. Only what truly
-depends on the next step is inside the loop.
+Every hidden state is in Y, so the gates of all steps are recomputed at once; an LSTM's are
+shared with the forward pass. Only what truly depends on the next step is inside the loop.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from ipu_bridge.autodiff import gradient_operators
 from ipu_bridge.autodiff.registry import Forward, Gradients, gradient
 from ipu_bridge.autodiff.rules.products import swapped
 from ipu_bridge.base.dtypes import F32
@@ -100,20 +101,18 @@ def rnn(g: Builder, n: Forward, *, hidden_size: int) -> Gradients:
 @gradient("LSTM")
 def lstm(g: Builder, n: Forward, *, hidden_size: int) -> Gradients:
     layer = _Layer(g, n, hidden_size)
-    *gates, candidate = layer.gates(g.add(layer.from_input, layer.from_state))
-    input_gate, output_gate, forget_gate = (g.op("Sigmoid", gate) for gate in gates)
-    candidate = g.op("Tanh", candidate)
-    forget_gates, cells = layer.by_step(forget_gate), [layer.first_cell]
-    for forget, added in zip(
-        forget_gates, layer.by_step(g.mul(input_gate, candidate)), strict=True
-    ):
-        cells.append(g.add(g.mul(forget, cells[-1]), added))
-    tanh_cell = g.op("Tanh", g.concat(cells[1:], 0))
+    input_gate, output_gate, forget_gate, candidate, cells = (
+        gradient_operators.emit(
+            g, "LstmHistory", n.inputs, dims(layer.y), steps=[layer.steps], field=[field]
+        )
+        for field in range(5)
+    )
+    forget_gates, tanh_cell = layer.by_step(forget_gate), g.op("Tanh", cells)
     to_cell = layer.by_step(g.mul(output_gate, _tanh_slope(g, tanh_cell)))
     slopes = [
         g.mul(candidate, _sigmoid_slope(g, input_gate)),
         g.mul(tanh_cell, _sigmoid_slope(g, output_gate)),
-        g.mul(g.concat(cells[:-1], 0), _sigmoid_slope(g, forget_gate)),
+        g.mul(layer.shifted(layer.first_cell, cells), _sigmoid_slope(g, forget_gate)),
         g.mul(input_gate, _tanh_slope(g, candidate)),
     ]
     to_gates, sums = layer.by_step(g.concat(slopes, 1)), []
