@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import ipu_bridge
+from ipu_bridge.frontends.torch import exported_graph
 from tests.training.torch_nets import check_training
 
 
@@ -72,6 +73,11 @@ def test_no_weight_is_folded_merged_or_dropped():
     trainer = check_training(net, torch.randn(3, 4))
     assert trainer.weights.keys() == {"a.weight", "a.bias", "b.weight", "b.bias", "mul", "zero"}
     assert all(old is new for old, new in zip(held, net.parameters(), strict=True))
+
+
+def test_large_weights_go_through_a_file(monkeypatch):
+    monkeypatch.setattr(exported_graph, "_LARGEST_IN_MEMORY", 0)
+    check_training(side_by_side(nn.Linear(4, 300)), torch.randn(3, 4))
 
 
 def test_tied_weights_and_shared_layers_train_as_one():
@@ -160,6 +166,23 @@ def test_stopped_gradients():
         ]
 
     check_training(Net(compute, a=nn.Linear(4, 4), b=nn.Linear(4, 4)), torch.randn(3, 4))
+
+
+def test_equal_extremes_get_torchs_gradient():
+    def compute(net, x):
+        y = net.a(x).repeat(1, 2, 2)
+        return [
+            *(y.amax(-1), y.amin((0, 1), keepdim=True), y.max(), torch.min(y), y.max(y.flip(1))),
+            *(y.max(1).values, torch.min(y, dim=2, keepdim=True)[0]),
+            *(functional.adaptive_max_pool1d(y, size) for size in (1, 2)),
+            *(functional.adaptive_max_pool2d(y, size) for size in (1, (1, 2))),
+            functional.max_pool1d(y, 8),
+            functional.max_pool2d(y[None], (6, 8)),
+            functional.max_pool2d(y[None], (2, 8)),
+            functional.max_pool2d(y[None, :, ::3].repeat_interleave(2, 3), 2),
+        ]
+
+    check_training(Net(compute, a=nn.Linear(4, 4)), torch.randn(2, 3, 4), steps=1)
 
 
 def test_parametrized_and_checkpointed_layers():
@@ -294,6 +317,10 @@ def clamped(net, x):
     return net.a(x)
 
 
+def branched(net, x):
+    return torch.cond(x.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (net.a(x),))
+
+
 def plain(net, x):
     return net.a(x)
 
@@ -302,6 +329,7 @@ def plain(net, x):
     ("compute", "prepare", "message"),
     [
         (lambda net, x: Rounded.apply(net.a(x)), None, "Rounded is an autograd.Function"),
+        (branched, None, "torch.cond"),
         (hooked_tensor, None, "register_hook"),
         (overwritten, None, "mul_ under no_grad, or through detach"),
         (clamped, None, "clamp_ under no_grad"),

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ipu_bridge.errors import CompileError, Problem
 from ipu_bridge.frontends.torch.eager_module import EagerModule
 from ipu_bridge.frontends.torch.training_forms import TrainingForms
-from ipu_bridge.frontends.torch.training_watch import Fault, Watch, backward_faults, hook_faults
+from ipu_bridge.frontends.torch.training_watch import Fault, Watch, backward_faults, module_faults
 
 
 class _WithoutDropout(TorchDispatchMode):  # type: ignore[misc]
@@ -39,7 +39,7 @@ class EagerTraining(EagerModule):
         self.learnt = {key: x for key, x in model.named_parameters() if x.requires_grad}
         self.statistics: set[str] = set()  # the buffers that BatchNorm's operator updates
         self.counters: set[str] = set()
-        self._refuse(hook_faults(model))
+        self._refuse(module_faults(model))
 
     def exporting(self) -> contextlib.AbstractContextManager[Any]:
         return TrainingForms(self.model, self.statistics, self.counters)

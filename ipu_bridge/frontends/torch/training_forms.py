@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
+from ipu_bridge.frontends.torch.extremes import EXTREMES
 from ipu_bridge.frontends.torch.training_operators import stop_gradient, training_batch_norm
 
 _SELU_LIMIT = 1.7580993408473766  # SELU approaches minus this, which alpha dropout drops to
@@ -36,7 +37,7 @@ class TrainingForms(TorchFunctionMode):  # type: ignore[misc]
         super().__init__()
         self._statistics = {id(module.get_buffer(key)) for key in statistics}
         self._counters = {id(module.get_buffer(key)) for key in counters}
-        self._forms = {**_FORMS, functional.batch_norm: self._batch_norm}
+        self._forms = {**_FORMS, **EXTREMES, functional.batch_norm: self._batch_norm}
         for norm in cumulative_norms(module):
             norm.momentum = _Cumulative(norm)
 

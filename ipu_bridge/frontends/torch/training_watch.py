@@ -108,7 +108,7 @@ def _name(func: Any) -> str:
 
 def _storage(x: Tensor) -> int:
     """The same for a tensor and its views. One without dense data has only itself."""
-    return (x.layout == torch.strided and x.untyped_storage().data_ptr()) or id(x)
+    return id(x.untyped_storage() if x.layout == torch.strided else x)
 
 
 def _arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -130,8 +130,12 @@ def _call_faults(func: Any, args: Any, kwargs: Any) -> Iterator[Fault]:
         yield Fault(f"its forward calls torch's own {name}", "Call it from torch.nn.functional.")
 
 
-def hook_faults(module: Any) -> Iterator[Fault]:
+def module_faults(module: Any) -> Iterator[Fault]:
     for path, part in module.named_modules():
+        if isinstance(part, torch.nn.LSTM) and part.proj_size:
+            yield Fault(
+                f"{path or 'the LSTM'} has a proj_size", "Use LSTMCell and Linear in a loop."
+            )
         if any(map(any, (*part._get_backward_hooks(), part._get_backward_pre_hooks()))):
             yield Fault(f"{path or 'the module'} has a backward hook", _REMOVE_THE_HOOK)
     for name, weight in module.named_parameters():
@@ -153,14 +157,13 @@ def backward_faults(results: list[Tensor]) -> Iterator[Fault]:
         if name == "CheckpointFunction":
             cause = "it uses torch.utils.checkpoint with use_reentrant=True"
             yield Fault(cause, "Set use_reentrant=False, or use recompute=True instead.")
-        # A custom operator is trained as its translation, and so are loops and branches.
-        elif not name.startswith("GeneratedBackwardFor") and not _is_control_flow(node):
+        elif node._forward_cls.__module__.startswith("torch._higher_order_ops"):
+            cause = "a gradient passes through torch.cond or another of torch's control operators"
+            yield Fault(cause, "Use torch.where, or a loop in Python.")
+        # A custom operator is trained as its translation.
+        elif not name.startswith("GeneratedBackwardFor"):
             yield Fault(
                 f"{name} is an autograd.Function, whose own backward torch does not export",
                 "Write it with plain operations. For a straight-through gradient, use "
                 "x + (f(x) - x).detach().",
             )
-
-
-def _is_control_flow(node: Any) -> bool:
-    return bool(node._forward_cls.__module__.startswith("torch._higher_order_ops"))
