@@ -20,6 +20,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.cpu_time:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        os.environ["ORT_INTRA_OP_NUM_THREADS"] = "1"  # its threads choose their own cores
     clock = time.process_time if arguments.cpu_time else time.perf_counter
     framework, ratios = importlib.import_module(f"{arguments.framework}_steps"), []
     for name in framework.NETS:

@@ -117,7 +117,7 @@ def _conv_weights(
     def read_by(image: str, taps: Sequence[int], axes: list[int]) -> str:
         starts = np.multiply(taps, np.take(dilations, axes))
         limits = (starts, starts + spans[axes], np.add(axes, 2), np.take(strides, axes))
-        return out.op("Slice", image, *map(out.ints, limits))
+        return out.op("Slice", image, *(out.ints(x.tolist()) for x in limits))
 
     *others, last = range(len(field))
     columns = (read_by(padded, [tap], [last]) for tap in range(kernel[last]))
