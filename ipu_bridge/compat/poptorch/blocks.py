@@ -109,7 +109,7 @@ def removeBlocks(module: torch.nn.Module) -> None:
 def module_repr(m: torch.nn.Module) -> str:
     """The module as torch prints it, with the blocks that its parts begin."""
     starts = "".join(f"{starter!r} " for starter in _starters(m).values())
-    if not m._modules:
+    if not any(_starters(part) for child in m.children() for part in child.modules()):
         return f"{starts}{m!r}"
     lines = m.extra_repr().splitlines()
     lines += [f"({name}): {module_repr(part)}" for name, part in m.named_children()]

@@ -15,6 +15,7 @@ import torch
 from ipu_bridge.base.files import StrPath
 from ipu_bridge.compat.poptorch import optim, saving
 from ipu_bridge.compat.poptorch.arguments import Call
+from ipu_bridge.compat.poptorch.blocks import module_repr
 from ipu_bridge.compat.poptorch.compiled import Compiled, as_poptorch_errors, micro_batches
 from ipu_bridge.compat.poptorch.engine import Engine
 from ipu_bridge.compat.poptorch.enums import ConnectionType, OutputMode
@@ -91,7 +92,7 @@ class PoplarExecutor:
         return getattr(self._user_model, name)
 
     def __repr__(self) -> str:
-        return repr(self._user_model)
+        return module_repr(self._user_model)
 
     def __del__(self) -> None:
         """The module keeps what it has learnt, even if its executor is only dropped."""

@@ -106,7 +106,7 @@ def ipu_print_tensor(
     brackets = str.maketrans({"[": open_bracket, "]": close_bracket})
 
     def text_of(value: Any) -> str:
-        rows = as_text(value)
+        rows = as_text(value).replace(f"]{separator.rstrip()}\n", "]\n")
         if value.ndim > 1:
             rows = f"[\n {rows[1:-1]}\n]"
         return f"{title}: {rows.translate(brackets)}"

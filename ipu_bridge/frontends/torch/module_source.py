@@ -19,6 +19,7 @@ from ipu_bridge.frontends.comparison import difference, distance, varied
 from ipu_bridge.frontends.eager import as_array
 from ipu_bridge.frontends.live import LiveSource
 from ipu_bridge.frontends.torch.eager_module import EagerModule
+from ipu_bridge.frontends.torch.export_forms import export_forms
 from ipu_bridge.frontends.torch.exported_graph import (
     mark_strict_lookups,
     name_tensors,
@@ -141,7 +142,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
         self._eager, self._binding, self._state = eager, binding, state
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
-        with self._eager.exporting():
+        with export_forms(), self._eager.exporting():
             return self._results(tensors)
 
     def _results(self, tensors: Sequence[Any]) -> tuple[Any, ...]:

@@ -100,3 +100,10 @@ def test_a_tensor_is_printed_for_each_micro_batch(capsys):
     x = torch.arange(4.0)
     torch.testing.assert_close(model(x), 2 * (x + 1))
     assert capsys.readouterr().err.endswith("sum: (1.0, 2.0)\nsum: (3.0, 4.0)\n")
+
+
+def test_a_layer_computes_in_the_type_of_its_input():
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(4, 3), random(2, 4).half()
+    result = poptorch.inferenceModel(layer)(x)
+    torch.testing.assert_close(result, layer.half()(x), rtol=2e-3, atol=2e-3)
