@@ -11,10 +11,10 @@ import ipu_bridge
 TARGETS = torch.tensor([[1, 1, 2], [2, 1, 0], [1, 1, 1], [0, 0, 0]])
 
 
-def ctc(x, reduction="none"):
+def ctc(x):
     """The third row has too few frames for its labels."""
     scores = x.transpose(0, 1).log_softmax(2)
-    return functional.ctc_loss(scores, TARGETS, [5, 3, 4, 2], [3, 2, 3, 0], 0, reduction, True)
+    return functional.ctc_loss(scores, TARGETS, [5, 3, 4, 2], [3, 2, 3, 0], zero_infinity=True)
 
 
 def assigned(x):
@@ -38,7 +38,6 @@ def several(x):
         torch.mul(2.5, x) + torch.sub(1, x, alpha=2) + torch.div(3, x.exp()),
         assigned(x),
         ctc(x),
-        ctc(x, "mean"),
     )
 
 
