@@ -32,6 +32,7 @@ def several(x):
         torch.cross(x.mT[:, :, :3], x.mT[:, :, 2:]),
         *(x.round() + 0 * x).sort(stable=True, dim=1, descending=True),
         x.amax(),
+        x[0].detach().clone().scatter_(0, TARGETS, 1.5, reduce="add") + x[0],
         functional.adaptive_avg_pool3d(x[None], (3, 2, None)),
         x.index_reduce(-2, torch.tensor([1, 1]), 2 * x[:, 3:], "amax"),
         torch.bucketize(x[0, 0, 0], torch.tensor([-2.0, -1.0, 1.0])),

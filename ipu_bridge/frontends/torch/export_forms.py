@@ -192,6 +192,15 @@ def _index_reduce(
     return input.scatter_reduce(dim, positions, source, reduce, include_self=include_self)
 
 
+@_form_of(torch.scatter, Tensor.scatter)
+def _scatter_with_reduction(
+    input: Tensor, dim: int, index: Tensor, src: Any = None, *, reduce: str, value: Any = None
+) -> Tensor:
+    if not isinstance(src, Tensor):
+        src = torch.full(index.shape, value if src is None else src, dtype=input.dtype)
+    return input.scatter_reduce(dim, index, src, {"add": "sum", "multiply": "prod"}[reduce])
+
+
 @_form_of(torch.bucketize)
 def _bucketize(input: Any, boundaries: Tensor, **options: Any) -> Any:
     """The exporter reads a scalar's value."""
@@ -256,6 +265,7 @@ _FORMS |= {
     **{f: _stable(f) for f in (torch.sort, Tensor.sort, torch.argsort, Tensor.argsort)},
     **{f: _over_all_axes(f) for f in (torch.amax, Tensor.amax, torch.amin, Tensor.amin)},
     Tensor.index_reduce_: _in_place(_index_reduce),
+    Tensor.scatter_: _in_place(_scatter_with_reduction),
     Tensor.cumprod_: _in_place(_cumprod),
     Tensor.index_fill_: _in_place(_index_fill),
     **{
