@@ -42,3 +42,26 @@ def test_a_traceback_is_the_scripts_own(tmp_path):
     ours, plain = run("-m", "ipu_bridge.compat", tmp_path / "a.py"), run(tmp_path / "a.py")
     assert "ZeroDivisionError" in plain.stderr
     assert (ours.stderr, ours.returncode) == (plain.stderr, plain.returncode)
+
+
+ASKS_POPDIST = """
+import popdist, popdist.poptorch
+popdist.init()
+print(popdist.isPopdistEnvSet(), popdist.getInstanceIndex(), popdist.getNumInstances())
+popdist.execute_on_instances({0}, print, "first")
+popdist.execute_on_instances({1}, print, "second")
+popdist.poptorch.Options()
+"""
+
+
+def test_popdist_answers_only_outside_poprun(tmp_path, monkeypatch):
+    (tmp_path / "a.py").write_text(ASKS_POPDIST)
+    alone = run("-m", "ipu_bridge.compat", tmp_path / "a.py")
+    assert alone.stdout.splitlines() == ["False 0 1", "first"]
+    assert "does not provide popdist.poptorch.Options" in alone.stderr
+    for name in ("LOCAL_REPLICAS", "TOTAL_REPLICAS", "IPUS_PER_REPLICA"):
+        monkeypatch.setenv(f"POPDIST_NUM_{name}", "2")
+    monkeypatch.setenv("POPDIST_REPLICA_INDEX_OFFSET", "0")
+    launched = run("-m", "ipu_bridge.compat", tmp_path / "a.py")
+    assert launched.stdout == ""
+    assert "does not provide popdist under poprun" in launched.stderr
