@@ -67,7 +67,7 @@ class PoplarExecutor:
         # The copy shares the parts and weights, but keeps its own mode and plain attributes.
         self._traced = copy.copy(original)
         self._user_model = original if training else self._traced
-        self._modes_at_wrapping = {part: part.training for part in self._traced.modules()}
+        self._own_modes = self._current_modes()
         self._signature = _signature_of(self._traced)
         self._weights_version = self._sharing.version
         self._is_attached = False
@@ -113,6 +113,19 @@ class PoplarExecutor:
         results = compiled.run(call)
         self._sharing.mark_stale(self._traced, compiled.engine.changing)
         return results
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        return self._switch_mode(self._user_model.train, *args, **kwargs)
+
+    def eval(self) -> Any:
+        return self._switch_mode(self._user_model.eval)
+
+    def _switch_mode(self, switch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The parts are shared, so another wrapper may switch them back before the first call."""
+        result = switch(*args, **kwargs)
+        if self._user_model.training == (self._optimizer is not None):
+            self._own_modes = self._current_modes()
+        return result
 
     # Compiling
 
@@ -331,13 +344,16 @@ class PoplarExecutor:
         """The parts are shared with the user's module, so their modes are those of the first call.
 
         But if that module has been switched over for another purpose, as from inference to
-        training, then the modes at wrapping hold.
+        training, then the modes at wrapping hold, or those that this wrapper was switched to.
         """
-        now = {part: part.training for part in self._traced.modules()}
+        now = self._current_modes()
         wanted = self._optimizer is not None
         if self._traced.training == wanted and self._original.training != wanted:
-            return now | self._modes_at_wrapping
+            return now | self._own_modes
         return now
+
+    def _current_modes(self) -> dict[torch.nn.Module, bool]:
+        return {part: part.training for part in self._traced.modules()}
 
     def _follow_training(self) -> None:
         """Take over the weights that an executor of the same module has trained."""

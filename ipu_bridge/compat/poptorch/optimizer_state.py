@@ -35,6 +35,7 @@ class OptimizerLink:
 
     def connect(self, engine: Training) -> None:
         self._engine, optimizer = engine, self._optimizer
+        optimizer._opt_called = True  # or else a scheduler warns that `step` was never called
         if not isinstance(optimizer, optim.Optimizer):
             return
         if optimizer.has_state():

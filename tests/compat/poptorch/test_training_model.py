@@ -133,6 +133,23 @@ def test_settings_count_from_set_optimizer_on_and_frozen_weights_can_be_replaced
     step()
 
 
+@pytest.mark.filterwarnings("error:Detected call of `lr_scheduler.step")
+def test_wrappers_keep_the_modes_that_they_were_switched_to():
+    model, (x, labels) = Net(normalizes=True), batch()
+    reference, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    wrapped = poptorch.trainingModel(model, optimizer=optimizer)
+    evaluating = poptorch.inferenceModel(model)
+    evaluating.eval()
+    wrapped.train()
+
+    wrapped(x, labels)
+    scheduler.step()
+
+    eager_step(reference, torch.optim.SGD(reference.parameters(), 0.1), x, labels)
+    assert_close(evaluating(x), reference.eval()(x))
+
+
 def test_a_model_without_a_loss_is_refused():
     with pytest.raises(poptorch.Error, match="find a loss"):
         poptorch.trainingModel(Net())(batch()[0])
