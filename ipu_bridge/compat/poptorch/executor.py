@@ -331,12 +331,11 @@ class PoplarExecutor:
         self._sharing.refresh()
         self._weights_version = self._sharing.version
         compiled = Compiled(self._traced, self._modes(), call, self._options, settings)
-        with as_poptorch_errors():
+        if self._options.connection_type != ConnectionType.Never:
             if self._optimizer and isinstance(compiled.engine, Training):
                 self._optimizer.connect(compiled.engine)
-            if self._options.connection_type != ConnectionType.Never:
-                compiled.engine.attach()
-                self._is_attached = True
+            compiled.engine.attach()
+            self._is_attached = True
         self._compiled = compiled
         return compiled
 
