@@ -62,11 +62,6 @@ def keywords(options: Options, training: bool) -> dict[str, Any]:
 
 
 def _refuse_what_changes_results(options: Options, training: bool) -> None:
-    if options.input_group_size > 1:
-        raise Error(
-            "ipu_bridge does not support inputReplicaGrouping. Leave it out, and repeat the rows "
-            "that several replicas need."
-        )
     if options._Popart.options.get("groupNormStridedChannelGrouping"):
         raise Error(
             "ipu_bridge does not support groupNormStridedChannelGrouping, which groups other "

@@ -19,6 +19,7 @@ from ipu_bridge.compat.poptorch.forward import Captured, FlatModule, Forward
 from ipu_bridge.compat.poptorch.optimizer_settings import Settings
 from ipu_bridge.compat.poptorch.options import Options
 from ipu_bridge.compat.poptorch.weights import differing, read_weights
+from ipu_bridge.executable.executable import TRAIN
 from ipu_bridge.frontends.derived import WithWeights
 from ipu_bridge.frontends.reading import open_source
 from ipu_bridge.runtime.processes import processes
@@ -142,13 +143,16 @@ class Training(Engine):
             source = WithWeights(source, constants)
             source.parameters = self._source.parameters  # a graph does not say which are learnt
         keywords: dict[str, Any] = {"loss_scale": settings.loss_scale, **self._keywords}
-        return Trainer(
+        trainer = Trainer(
             Captured(source),
             loss="output",
             optimizer=settings.optimizer,
             keep_outputs=True,
             **keywords,
         )
+        # A program that calls `compile` expects the device's compiler to run now.
+        trainer._runner.step(TRAIN, trainer._current().signature.input_shapes)
+        return trainer
 
     def _replace_trainer(self, settings: Settings, constants: Mapping[str, Array]) -> None:
         old = self.checkpoint()

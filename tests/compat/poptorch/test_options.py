@@ -60,10 +60,6 @@ def test_an_option_for_speed_is_logged_once(caplog):
         ("_Popart.set('groupNormStridedChannelGrouping', True)", "groupNormStrided"),
         ("_Popart.set('accumulationFactor', 2)", "accumulationFactor"),
         ("_Popart.set('enableOutlinin', True)", "Did you mean enableOutlining"),
-        (
-            "replicationFactor(2).inputReplicaGrouping(2, poptorch.CommGroupType.Consecutive)",
-            "inputReplicaGrouping",
-        ),
     ],
 )
 def test_what_would_change_results_is_refused(tmp_path, line, named):

@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from ipu_bridge.compat import poptorch
+from tests.popart_double.backend import Device
 
 
 class Net(nn.Module):
@@ -216,3 +217,23 @@ def test_a_half_model_keeps_its_buffers_and_its_dropout_follows_the_seed(capsys)
     assert masks[0].equal(masks[2])
     assert not masks[0].equal(masks[1])
     assert model.calls == 2
+
+
+@pytest.mark.own_device
+def test_training_and_inference_take_turns_on_one_ipu(machine):
+    machine.devices.append(Device(1))
+    model, (x, labels) = Net(), batch()
+    reference = copy.deepcopy(model)
+    expected = torch.optim.Adam(reference.parameters(), 0.1)
+    training = poptorch.trainingModel(model, optimizer=poptorch.optim.Adam(model.parameters(), 0.1))
+    inference = poptorch.inferenceModel(model)
+    training.compile(x, labels)
+    assert machine.devices[0].attached
+    for _ in range(3):
+        results = eager_step(reference, expected, x, labels)[0]
+        assert_close(training(x, labels), results, rtol=1e-4, atol=1e-5)
+        training.detachFromDevice()
+        assert_close(inference(x), reference(x), rtol=1e-4, atol=1e-5)
+        inference.detachFromDevice()
+        assert not machine.devices[0].attached
+    assert sum(bool(session.loss) for session in machine.sessions) == 1  # compiled once
