@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from ipu_bridge.compat.poptorch.arguments import Call
 from ipu_bridge.compat.poptorch.errors import Error
+from ipu_bridge.compat.poptorch.implicit_casts import ImplicitCasts
 from ipu_bridge.compat.poptorch.mixed_precision import WeightsAsInputs
 from ipu_bridge.compat.poptorch.structures import require_no_hidden_tensors, tensors_in
 from ipu_bridge.compat.poptorch.tracing import Trace, tracing
@@ -80,7 +81,7 @@ class Forward:
 
     def _traced(self, inputs: Sequence[torch.Tensor]) -> tuple[Trace, Any]:
         call = self._call.with_tensors(inputs)
-        with WeightsAsInputs(), tracing() as trace:
+        with WeightsAsInputs(), ImplicitCasts(), tracing() as trace:
             return trace, self.model(*call.args, **call.kwargs)
 
     @contextlib.contextmanager
