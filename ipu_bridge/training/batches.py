@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from ipu_bridge._native import IArray
 from ipu_bridge.autodiff.losses import CROSS_ENTROPY, Loss
@@ -22,6 +24,21 @@ from ipu_bridge.interface.batching import Batching
 from ipu_bridge.interface.convention import Convention
 from ipu_bridge.interface.rows import joined_shape, resized
 from ipu_bridge.interface.signature import Shapes, TensorSpec
+
+_CLASSES_LAST = "cross_entropy takes the classes from the last axis, where torch takes axis 1."
+_log = logging.getLogger("ipu_bridge")
+
+
+def warn_of_class_axis(logits: ir.Value) -> None:
+    """If all axes after the batch are of one size, the labels' shape cannot show a mix-up."""
+    sizes = list(logits.shape or ())[1:]
+    if len(sizes) > 1 and len(set(sizes)) == 1:
+        _log.warning(
+            "The logits have the shape %s, and %s If yours are on axis 1, return "
+            "logits.movedim(1, -1).",
+            logits.shape,
+            _CLASSES_LAST,
+        )
 
 
 def split_batch(batch: Any, loss: Loss) -> tuple[Any, Any]:
@@ -97,7 +114,8 @@ def _checked_labels(given: Any, loss: Loss, shape: Dims, classes: int | None) ->
     if labels.size != math.prod(shape) or labels.squeeze().shape != tuple(
         n for n in shape if n != 1
     ):
-        raise InputError(f"The labels must have shape {shape}; got {labels.shape}.")
+        hint = f" {_CLASSES_LAST}" if classes and labels.ndim == len(shape) > 1 else ""
+        raise InputError(f"The labels must have shape {shape}; got {labels.shape}.{hint}")
     if classes:
         if labels.dtype.kind not in "iu":
             raise InputError(f"Labels for cross_entropy must be class numbers; got {labels.dtype}.")

@@ -38,23 +38,31 @@ _MOMENT_KEYS = {
 _log = logging.getLogger("ipu_bridge")
 
 
-def groups_of(optimizer: Any, source: Source, batches_per_step: int = 1) -> Groups:
+def groups_of(
+    optimizer: Any, source: Source, batches_per_step: int = 1, max_grad_norm: float | None = None
+) -> Groups:
     """The groups of whichever optimizer a trainer is given."""
     if isinstance(optimizer, Optimizer):
-        return own_groups(optimizer, source.parameters)
+        return own_groups(_clipping(optimizer, max_grad_norm), source.parameters)
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(optimizer, torch.optim.Optimizer):
         raise OptionError(f"optimizer must be {_SUPPORTED}; got {type(optimizer).__name__}.")
-    return TorchGroups(optimizer, source, batches_per_step)
+    return TorchGroups(optimizer, source, batches_per_step, max_grad_norm)
 
 
 class TorchGroups(Groups):
     """Follows a torch optimizer's `param_groups`, and moves state to and from its `state`."""
 
-    def __init__(self, optimizer: Any, source: Source, batches_per_step: int = 1) -> None:
+    def __init__(
+        self,
+        optimizer: Any,
+        source: Source,
+        batches_per_step: int = 1,
+        max_grad_norm: float | None = None,
+    ) -> None:
         _require_known_step(optimizer)
         self._optimizer, self._members = optimizer, _members(optimizer)
-        self._batches_per_step = batches_per_step
+        self._batches_per_step, self._max_grad_norm = batches_per_step, max_grad_norm
         self._describes_itself = hasattr(optimizer, "_ipu_bridge_settings")
         self._parameters: dict[str, Any] = {}
         group_of = {}
@@ -138,8 +146,10 @@ class TorchGroups(Groups):
                 if group.get(option):
                     raise OptionError(f"PopART's optimizers have no {option}. Leave it False.")
         if self._describes_itself:
-            return list(map(optimizer._ipu_bridge_settings, optimizer.param_groups))
-        return [_torch_settings(optimizer, group) for group in optimizer.param_groups]
+            found = list(map(optimizer._ipu_bridge_settings, optimizer.param_groups))
+        else:
+            found = [_torch_settings(optimizer, group) for group in optimizer.param_groups]
+        return [_clipping(settings, self._max_grad_norm) for settings in found]
 
     def _for_first_step(self, settings: Optimizer) -> Optimizer:
         """torch's velocity starts as the whole gradient."""
@@ -193,6 +203,14 @@ class TorchGroups(Groups):
                 len(fresh),
                 ", ".join(fresh[:8]),
             )
+
+
+def _clipping(settings: Optimizer, max_grad_norm: float | None) -> Optimizer:
+    if max_grad_norm is None:
+        return settings
+    if settings.max_grad_norm is not None:
+        raise OptionError("Give max_grad_norm to the optimizer or to the Trainer, not to both.")
+    return replace(settings, max_grad_norm=max_grad_norm)
 
 
 def _members(optimizer: Any) -> list[list[int]]:

@@ -35,6 +35,7 @@ from ipu_bridge.executable.executable import (
 from ipu_bridge.executable.onnx_export import export_onnx
 from ipu_bridge.executable.popart_model import popart_model
 from ipu_bridge.frontends.derived import WithWeights
+from ipu_bridge.frontends.live import is_torch_model
 from ipu_bridge.frontends.paddle.static_program import with_results
 from ipu_bridge.frontends.reading import open_source
 from ipu_bridge.frontends.source import Provider, Source
@@ -46,9 +47,16 @@ from ipu_bridge.runtime.popart import sdk
 from ipu_bridge.runtime.processes import processes
 from ipu_bridge.runtime.runner import Runner
 from ipu_bridge.training import fitting
-from ipu_bridge.training.batches import inputs_and_labels, loss_inputs, model_inputs, split_batch
+from ipu_bridge.training.batches import (
+    inputs_and_labels,
+    loss_inputs,
+    model_inputs,
+    split_batch,
+    warn_of_class_axis,
+)
 from ipu_bridge.training.buffers import Buffers
 from ipu_bridge.training.kept import Kept
+from ipu_bridge.training.module_changes import ModuleChanges
 from ipu_bridge.training.preparing import default_loss_scale, ending_at_loss, make_runners
 from ipu_bridge.training.scheduling import Scheduling
 from ipu_bridge.training.selection import select
@@ -71,6 +79,7 @@ class Trainer(Provider):
         loss: str,
         optimizer: Any,
         scheduler: Any = None,
+        max_grad_norm: float | None = None,
         ignore_index: int = -100,
         frozen: str | Iterable[str] | None = None,
         gradient_accumulation: int = 1,
@@ -101,6 +110,7 @@ class Trainer(Provider):
             optimizer: an `SGD`, `Adam`, `AdamW`, `RMSprop` or `LAMB`; or one of torch's first
                 four, made for the module's parameters.
             scheduler: a torch scheduler of that optimizer, which is stepped after each update.
+            max_grad_norm: limits the norm of all gradients together, as `clip_grad_norm_` does.
             ignore_index: the label that "cross_entropy" leaves out.
             frozen: names, or patterns with *, of weights and statistics that stay as they are.
             gradient_accumulation: micro-batches that one step takes, joined along axis 0.
@@ -116,7 +126,10 @@ class Trainer(Provider):
         checked = options_for(Trainer.__init__, options)
         one_of("precision", checked.precision, ("fp32", "fp16"))
         if not isinstance(loss, str):
-            raise OptionError(f"loss must be a name such as {LOSSES}.")
+            raise OptionError(
+                f"loss must be a name such as {LOSSES}. For any other loss, compute it in the "
+                'model, return it first, and set loss="output".'
+            )
         self.device = devices.choose(device, timeout, cache_dir)
         if launch := sdk.poprun():
             checked = replace(checked, replicas=launch.local_replicas)
@@ -129,7 +142,7 @@ class Trainer(Provider):
         )
         if loss_scale is None:
             loss_scale = default_loss_scale(checked, graph)
-        groups = groups_of(optimizer, self._source, checked.batches_per_step)
+        groups = groups_of(optimizer, self._source, checked.batches_per_step, max_grad_norm)
         self._recipe = Recipe(
             Loss(loss, whole("ignore_index", ignore_index, -(2**31), 2**31 - 1)),
             groups,
@@ -146,6 +159,8 @@ class Trainer(Provider):
             self._source, checked, input_shapes, example_inputs, constant_inputs, dump=dump
         )
         first_output = chosen_outputs(graph, checked.outputs)[0]
+        if loss == CROSS_ENTROPY and is_torch_model(source):
+            warn_of_class_axis(first_output)
         self._selection = select(
             self._source.parameters, graph, first_output, names("frozen", frozen), groups
         )
@@ -169,6 +184,7 @@ class Trainer(Provider):
                 raise OptionError('device="offline" needs the shapes. Give input_shapes.')
             for entry in (TRAIN, EVALUATE):
                 self._runner.step(entry, self._shapes)
+        self._module_changes = ModuleChanges(source)
         self.device.announce()
 
     @property
@@ -217,6 +233,7 @@ class Trainer(Provider):
         specs, convention = self._runner.entries[TRAIN].batching.inputs, self._source.convention
         inputs, labels = inputs_and_labels(specs, self._recipe.loss, inputs, labels)
         arrays = model_inputs(specs, convention, inputs)
+        self._module_changes.warn()
         return self._run(TRAIN, arrays, self._loss_inputs(TRAIN, arrays, labels))
 
     @reporting_host_faults
@@ -276,6 +293,7 @@ class Trainer(Provider):
         A torch optimizer is given its moments and steps, so that it can go on or be saved.
         """
         self._source.write_back(self.weights, layer)
+        self._module_changes.accept_values()
         if isinstance(groups := self._recipe.optimizer, TorchGroups):
             groups.write_state(self._variables.checkpoint())
 

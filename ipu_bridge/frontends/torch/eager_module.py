@@ -23,6 +23,7 @@ class EagerModule(Eager):
     kind = "module"
     is_random = False  # whether a run has drawn from torch's generator
     tracks_gradients = False
+    drops_caches = False  # whether a model of transformers is kept from returning its cache
 
     def parts(self) -> list[tuple[str, Any]]:
         return list(self.model.named_modules())
@@ -89,7 +90,10 @@ class EagerModule(Eager):
     def in_modes(self, failure: str, way_out: str) -> Iterator[None]:
         """Run the user's code, and report what it raises. Afterwards each mode is as it was."""
         modes = [(part, part.training) for part in self.model.modules()]
+        caching = _caching_configs(self.model) if self.drops_caches else []
         try:
+            for config in caching:
+                config.use_cache = False
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 with self._in_own_modes():
@@ -101,3 +105,11 @@ class EagerModule(Eager):
         finally:
             for part, training in modes:
                 part.training = training
+            for config in caching:
+                config.use_cache = True
+
+
+def _caching_configs(module: Any) -> list[Any]:
+    configs = (getattr(part, "config", None) for part in module.modules())
+    from_transformers = (x for x in configs if hasattr(x, "transformers_version"))
+    return [config for config in from_transformers if getattr(config, "use_cache", None) is True]

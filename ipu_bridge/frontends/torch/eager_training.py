@@ -30,6 +30,7 @@ class EagerTraining(EagerModule):
     """It keeps to the modes and `requires_grad` that the module had at first."""
 
     tracks_gradients = True
+    drops_caches = True
     _has_dropout = False
     watch: Watch  # of the latest call
 

@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn import functional
+from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 
+from ipu_bridge.frontends.torch.cross_entropy import cross_entropy
 from ipu_bridge.frontends.torch.ctc_loss import ctc_loss
 
 Form = Callable[..., Any]
-_FORMS: dict[Any, Form] = {functional.ctc_loss: ctc_loss}
+_FORMS: dict[Any, Form] = {functional.ctc_loss: ctc_loss, functional.cross_entropy: cross_entropy}
 
 
 class _ExportForms(TorchFunctionMode):  # type: ignore[misc]
@@ -43,10 +45,24 @@ def export_forms() -> Iterator[None]:
     validates = Distribution._validate_args
     Distribution.set_default_validate_args(False)
     try:
-        with _ExportForms():
+        with _ExportForms(), _masks_as_given():
             yield
     finally:
         Distribution.set_default_validate_args(validates)
+
+
+@contextlib.contextmanager
+def _masks_as_given() -> Iterator[None]:
+    """torch's transformers read a mask's values to see whether it is causal, which no export can.
+
+    The answer only picks a faster kernel, so the mask is applied as any other.
+    """
+    detect = transformer._detect_is_causal_mask
+    transformer._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
+    try:
+        yield
+    finally:
+        transformer._detect_is_causal_mask = detect
 
 
 def _takes(form: Form, args: Any, kwargs: Mapping[str, Any]) -> bool:

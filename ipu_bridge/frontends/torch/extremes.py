@@ -77,6 +77,23 @@ def _adaptive(pool: Callable[..., Tensor], rank: int) -> Callable[..., Tensor]:
     return form
 
 
+def _clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """An element on a bound keeps its gradient, or a weight that starts there would never move."""
+    if not input.requires_grad:
+        return torch.clamp(input, min, max)
+    if min is not None:
+        input = torch.where(input < min, min, input)
+    return input if max is None else torch.where(input > max, max, input)
+
+
+def _clamp_max(input: Tensor, max: Any) -> Tensor:
+    return _clamp(input, max=max)
+
+
+def _in_place(form: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda input, *args, **kwargs: input.copy_(form(input, *args, **kwargs))
+
+
 EXTREMES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.amax, Tensor.amax], _shared(torch.amax)),
     **dict.fromkeys([torch.amin, Tensor.amin], _shared(torch.amin)),
@@ -84,6 +101,11 @@ EXTREMES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.min, Tensor.min], _first(torch.min, torch.amin)),
     **dict.fromkeys([torch.maximum, Tensor.maximum], _pairwise(torch.maximum)),
     **dict.fromkeys([torch.minimum, Tensor.minimum], _pairwise(torch.minimum)),
+    **dict.fromkeys([torch.clamp, Tensor.clamp, torch.clip, Tensor.clip], _clamp),
+    **dict.fromkeys([torch.clamp_min, Tensor.clamp_min], _clamp),
+    **dict.fromkeys([torch.clamp_max, Tensor.clamp_max], _clamp_max),
+    **dict.fromkeys([Tensor.clamp_, Tensor.clip_, Tensor.clamp_min_], _in_place(_clamp)),
+    Tensor.clamp_max_: _in_place(_clamp_max),
     functional.adaptive_max_pool1d: _adaptive(functional.adaptive_max_pool1d, 1),
     functional.adaptive_max_pool2d: _adaptive(functional.adaptive_max_pool2d, 2),
     functional.adaptive_max_pool3d: _adaptive(functional.adaptive_max_pool3d, 3),

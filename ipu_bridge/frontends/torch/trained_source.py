@@ -32,6 +32,7 @@ class TrainedModuleSource(ModuleSource):
         if not isinstance(given, torch.nn.Module):
             raise OptionError("An ExportedProgram cannot be trained. Give the module it came from.")
         self._evaluation = EagerModule(given)
+        self._evaluation.drops_caches = True
         super().__init__(given, example_inputs, input_shapes)
 
     def _eager_of(self, module: Any) -> EagerModule:

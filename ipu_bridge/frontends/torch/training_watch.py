@@ -23,7 +23,7 @@ class Fault(NamedTuple):
     way_out: str
 
 
-_REMOVE_THE_HOOK = "Remove the hook. To clip gradients, give the optimizer max_grad_norm."
+_REMOVE_THE_HOOK = "Remove the hook. To clip gradients, give the Trainer max_grad_norm."
 _ONE_BACKWARD = "Only the loss is differentiated, once, after forward."
 _REFUSED = {
     Tensor.register_hook: _REMOVE_THE_HOOK,
@@ -132,6 +132,9 @@ def _call_faults(func: Any, args: Any, kwargs: Any) -> Iterator[Fault]:
 
 def module_faults(module: Any) -> Iterator[Fault]:
     for path, part in module.named_modules():
+        if hasattr(part, "_orig_mod") or part._compiled_call_impl is not None:
+            cause = f"{path or 'the module'} went through torch.compile"
+            yield Fault(cause, "Give the module as it was before, since the trainer compiles it.")
         if isinstance(part, torch.nn.LSTM) and part.proj_size:
             yield Fault(
                 f"{path or 'the LSTM'} has a proj_size", "Use LSTMCell and Linear in a loop."
