@@ -41,6 +41,15 @@ def warn_of_class_axis(logits: ir.Value) -> None:
         )
 
 
+def warn_of_padded_loss(loss: ir.Value) -> None:
+    """Padding can be left out only of a loss that still has the padded axis."""
+    if loss.shape is not None and all(size == 1 for size in loss.shape):
+        _log.warning(
+            "The model reduces its loss itself, so the zeros that buckets add count as data. "
+            'Give pad_values that its loss ignores, such as {"labels": -100}.'
+        )
+
+
 def split_batch(batch: Any, loss: Loss) -> tuple[Any, Any]:
     """A loader's item, as inputs and labels: the labels come last, or under "labels"."""
     if not loss.has_labels:

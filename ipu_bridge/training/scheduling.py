@@ -13,7 +13,8 @@ _log = logging.getLogger("ipu_bridge")
 class Scheduling:
     """Steps a scheduler once for each update. Without one, it does nothing."""
 
-    def __init__(self, scheduler: Any, optimizer: Any) -> None:
+    def __init__(self, scheduler: Any, optimizer: Any, initial_steps: int) -> None:
+        """`initial_steps` is the number of updates that the optimizer has taken already."""
         if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
             raise OptionError(
                 "scheduler must be a torch scheduler of the torch optimizer that was given. Our "
@@ -25,6 +26,8 @@ class Scheduling:
                 "yourself: the trainer reads the optimizer's settings before each step."
             )
         self._scheduler, self._taken = scheduler, 0
+        # A scheduler for a later phase of training does not count the updates before it.
+        self._start = max(initial_steps - getattr(scheduler, "last_epoch", 0), 0)
 
     def advance(self, updates: int) -> None:
         if self._scheduler is not None:
@@ -34,6 +37,7 @@ class Scheduling:
 
     def resume(self, steps: int) -> None:
         """Catch up with a checkpoint, unless the user has restored the scheduler already."""
+        steps = max(steps - self._start, 0)
         taken = getattr(self._scheduler, "last_epoch", self._taken)
         if taken > steps:
             _log.warning(

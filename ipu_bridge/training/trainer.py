@@ -53,6 +53,7 @@ from ipu_bridge.training.batches import (
     model_inputs,
     split_batch,
     warn_of_class_axis,
+    warn_of_padded_loss,
 )
 from ipu_bridge.training.buffers import Buffers
 from ipu_bridge.training.kept import Kept
@@ -154,13 +155,16 @@ class Trainer(Provider):
             keep_outputs,
             names("keep_gradients", keep_gradients),
         )
-        self._scheduling, self._kept = Scheduling(scheduler, optimizer), Kept(self._recipe)
+        self._scheduling = Scheduling(scheduler, optimizer, groups.initial_steps)
+        self._kept = Kept(self._recipe)
         self._request = make_request(
             self._source, checked, input_shapes, example_inputs, constant_inputs, dump=dump
         )
         first_output = chosen_outputs(graph, checked.outputs)[0]
         if loss == CROSS_ENTROPY and is_torch_model(source):
             warn_of_class_axis(first_output)
+        if not self._recipe.loss.has_labels and checked.buckets and not checked.pad_values:
+            warn_of_padded_loss(first_output)
         self._selection = select(
             self._source.parameters, graph, first_output, names("frozen", frozen), groups
         )

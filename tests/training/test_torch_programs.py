@@ -123,3 +123,41 @@ def test_a_class_axis_in_doubt_is_warned_of(caplog):
 def test_a_compiled_module_is_refused_by_name():
     with pytest.raises(ipu_bridge.CompileError, match=r"went through torch\.compile"):
         trainer_of(torch.compile(nn.Linear(4, 1), backend="eager"), torch.randn(2, 4))
+
+
+def test_attention_trains_its_mask():
+    def compute(net, x):
+        heads = net.layer(x).view(2, 3, 2, 2).transpose(1, 2)
+        mixed = functional.scaled_dot_product_attention(heads, heads, heads, attn_mask=net.bias * 2)
+        return mixed.transpose(1, 2).contiguous().view(2, 3, 4)
+
+    net = Net(compute, layer=nn.Linear(4, 4), bias=nn.Parameter(torch.randn(1, 2, 3, 3)))
+    check_training(net, torch.randn(2, 3, 4))
+
+
+def test_the_scheduler_of_a_later_phase_resumes_at_its_own_step(tmp_path):
+    net, x = Net(lambda net, x: net.layer(x), layer=nn.Linear(4, 4)), torch.randn(2, 4)
+    optimizer = torch.optim.Adam(net.parameters(), 0.1)
+    net(x).backward()
+    optimizer.step()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    trainer = ipu_bridge.Trainer(
+        net, loss="output", optimizer=optimizer, scheduler=scheduler, example_inputs=x
+    )
+    trainer.step(x)
+    trainer.save_checkpoint(tmp_path / "phase.npz")
+    trainer.load_checkpoint(tmp_path / "phase.npz")
+    assert scheduler.get_last_lr() == [0.05]
+
+
+def test_padding_in_a_models_own_loss_is_warned_of_and_can_be_ignored(caplog):
+    class Tagger(nn.Embedding):
+        def forward(self, x, labels):
+            return functional.cross_entropy(super().forward(x).transpose(1, 2), labels)
+
+    net, batch = Tagger(5, 5), (torch.randint(5, (2, 3)), torch.randint(5, (2, 3)))
+    trainer = trainer_of(net, batch, buckets={1: [4]}, pad_values={"labels": -100})
+    assert trainer.step(batch) == pytest.approx(net(*batch).item(), rel=1e-5)
+    assert "pad_values" not in caplog.text
+    trainer_of(net, batch, buckets={1: [4]})
+    assert "pad_values" in caplog.text
