@@ -20,10 +20,12 @@ _TAKING_ONE_FLOAT_TYPE = {
     functional.cross_entropy,
     functional.nll_loss,
 }
+_NORMS = {functional.group_norm, functional.layer_norm}
+_NORMS_WITH_STATISTICS = {functional.batch_norm, functional.instance_norm}
 
 
 class ImplicitCasts(TorchFunctionMode):  # type: ignore[misc]
-    """Widens int32 labels, and float16 operands that meet float32 in a product or a loss."""
+    """Widens int32 labels, and float16 operands that meet float32 in a product, loss or norm."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -34,6 +36,15 @@ class ImplicitCasts(TorchFunctionMode):  # type: ignore[misc]
         if function in _TAKING_ONE_FLOAT_TYPE and _holds(operands, torch.float32):
             operands = _cast(operands, torch.float16, torch.float32)
         args, kwargs = operands
+        if function in _NORMS and _holds(args[:1], torch.float32):
+            args, kwargs = _cast(operands, torch.float16, torch.float32)
+        if (
+            function in _NORMS_WITH_STATISTICS
+            and _holds(args[:1], torch.float32)
+            and _holds(operands, torch.float16)
+        ):
+            # Running statistics are updated in place, so the input is cast and not they.
+            return function(args[0].half(), *args[1:], **kwargs).float()
         return function(*args, **kwargs)
 
 

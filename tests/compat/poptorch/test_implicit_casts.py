@@ -1,5 +1,7 @@
 """Types that PopTorch mixes, against torch with the casts written out."""
 
+import copy
+
 import torch
 from torch.nn import functional
 from torch.testing import assert_close
@@ -27,3 +29,22 @@ def test_int32_labels_and_half_operands_are_widened():
     assert_close(poptorch.inferenceModel(model)(x, labels.int()), (logits, loss))
     assert_close(poptorch.trainingModel(model)(x, labels.int()), (logits, loss))
     assert_close(model.weight, updated)
+
+
+class Normalized(torch.nn.Sequential):
+    def forward(self, x, labels):
+        return functional.cross_entropy(super().forward(x), labels)
+
+
+def test_a_half_model_with_norms_takes_float32_inputs():
+    torch.manual_seed(0)
+    model = Normalized(torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 4), torch.nn.LayerNorm(4)).half()
+    reference, x, labels = copy.deepcopy(model).float(), torch.randn(8, 3), torch.randint(4, (8,))
+    loss = reference(x, labels)
+    loss.backward()
+    torch.optim.SGD(reference.parameters(), 0.1).step()
+
+    wrapped = poptorch.trainingModel(model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+
+    assert_close(wrapped(x, labels), loss, atol=2e-3, rtol=0)
+    assert_close(model.state_dict(), reference.half().state_dict(), atol=2e-3, rtol=0)
