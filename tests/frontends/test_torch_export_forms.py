@@ -74,6 +74,7 @@ def test_gradients_are_torchs():
 
 class Draws(torch.nn.Module):
     def forward(self, x):
+        torch.manual_seed(0)
         return (
             torch.rand_like(x) + 1.5,
             x.clone().uniform_(1.5, 2.5),
@@ -85,6 +86,7 @@ class Draws(torch.nn.Module):
 @pytest.mark.uses_host
 def test_halves_are_drawn_from_their_distributions():
     x = torch.ones(20_000).half()
+    Draws()(x)  # leaves the generator as every run of it will
     for drawn in ipu_bridge.compile(Draws(), example_inputs=[x]).run({"x": x}).values():
         assert drawn.dtype == "float16"
         assert drawn.mean(dtype=float) == pytest.approx(2, abs=0.02)

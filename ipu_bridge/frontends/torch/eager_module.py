@@ -63,7 +63,9 @@ class EagerModule(Eager):
     def running(self) -> Iterator[None]:
         # The export never takes attention's fast path, which gives zeros at padded positions.
         had_fast_path = torch.backends.mha.get_fastpath_enabled()
-        generator = self._generator = torch.get_rng_state()
+        generator = torch.get_rng_state()
+        torch.rand(())  # or a forward that seeds itself could end in the state that it began in
+        self._generator = torch.get_rng_state()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
             with (
@@ -73,7 +75,7 @@ class EagerModule(Eager):
                 yield
         finally:
             torch.backends.mha.set_fastpath_enabled(had_fast_path)
-            self.is_random |= not torch.equal(generator, torch.get_rng_state())
+            self.is_random |= not torch.equal(self._generator, torch.get_rng_state())
             torch.set_rng_state(generator)
 
     def exporting(self) -> contextlib.AbstractContextManager[Any]:
