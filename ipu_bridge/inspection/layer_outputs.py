@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
-from typing import cast
-
-import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.tensors import IArray
-from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.values import dims, dtype
 from ipu_bridge.executable.executable import Segment, Variant
+from ipu_bridge.executable.exposing import with_more_outputs
 from ipu_bridge.inspection.errors import Deviation, layer_deviations
 from ipu_bridge.interface.signature import TensorSpec
 from ipu_bridge.runtime.chain import chained
@@ -64,18 +61,7 @@ def _exposing(segment: Segment, wanted: Container[str], ports: dict[str, TensorS
         v: TensorSpec(f"layer/{n}", dims(v), dtype(v)) for v, n in found.items() if v not in own
     }
     ports.update((name, own.get(value) or extra[value]) for value, name in found.items())
-    view = ir.GraphView(
-        graph.inputs,
-        [*streamed, *extra, *graph.outputs[len(streamed) :]],
-        nodes=graph,
-        initializers=list(graph.initializers.values()),
-        opset_imports=graph.opset_imports,
-        name=graph.name,
-    )
-    model = ir.Model(cast(ir.Graph, view), ir_version=segment.model.ir_version)
-    marks.WIDE_OPERATIONS.set(model.graph, marks.WIDE_OPERATIONS.get(graph) or [])
-    specs = (*segment.ports.outputs, *extra.values())
-    return replace(segment, model=model, ports=replace(segment.ports, outputs=specs))
+    return with_more_outputs(segment, extra)
 
 
 def simulated_outputs(variant: Variant, samples: Samples) -> list[list[Array]]:

@@ -1,0 +1,1 @@
+"""A generating model of transformers, as torch modules with tensors of fixed shapes."""

@@ -1,0 +1,1 @@
+"""Generate text with a model of transformers, whose cache stays on the device."""

@@ -1,0 +1,114 @@
+"""The rows that generate together. Each has its own position, so they come and go freely."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from ipu_bridge.base.dtypes import I32, Array
+from ipu_bridge.generation.decoder import Chunks, Decoder
+
+
+class Chooser(Protocol):
+    """How one text picks its next token, and when it ends."""
+
+    needs_all_logits: bool  # known beforehand, as for sampling without a top_k
+
+    def from_candidates(self, logits: Array, tokens: Array) -> int | None:
+        """The token, or None if one outside these highest logits could have been chosen."""
+
+    def from_logits(self, logits: Array) -> int: ...
+
+    def finish_reason(self) -> str | None:
+        """After a token was chosen: "stop", "length", or None if the text goes on."""
+
+
+@dataclass(eq=False)
+class Text:
+    """A prompt and what has been generated after it."""
+
+    tokens: list[int]  # without padding
+    chooser: Chooser
+    encoder_inputs: Mapping[str, Array] = field(default_factory=dict)  # of one row
+    cached: int = 0  # how many of the tokens the device has seen
+    finish_reason: str | None = None
+
+
+class RunningBatch:
+    """Gives each text a row of the decoder's cache for as long as it runs.
+
+    A row is not cleared for a new text. Each position is written before the mask shows it.
+    """
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._rows: list[Text | None] = [None] * decoder.sizes.rows
+        # Each change of graph reloads an IPU, so the texts that have needed all logits keep them.
+        self._needing_all: set[Text] = set()
+
+    @property
+    def free_rows(self) -> int:
+        return self._rows.count(None)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.free_rows == len(self._rows)
+
+    def admit(self, texts: Sequence[Text]) -> None:
+        """There must be a free row for each."""
+        for text in texts:
+            self._rows[self._rows.index(None)] = text
+            if text.chooser.needs_all_logits:
+                self._needing_all.add(text)
+
+    def release(self, text: Text) -> None:
+        self._rows[self._rows.index(text)] = None
+        self._needing_all.discard(text)
+
+    def advance(self) -> list[Text]:
+        """Run one step, and return the texts that got a token. Finished ones leave their rows."""
+        chunks = self._chunks()
+        running = {row: text for row, text in enumerate(self._rows) if text}
+        seen = (chunks.starts + chunks.lasts + 1).tolist()
+        waiting = {row: text for row, text in running.items() if seen[row] == len(text.tokens)}
+        for row, token in self._chosen(chunks, waiting).items():
+            text = waiting[row]
+            text.tokens.append(token)
+            text.finish_reason = text.chooser.finish_reason()
+            if text.finish_reason:
+                self.release(text)
+        for row, text in running.items():
+            text.cached = seen[row]
+        return list(waiting.values())
+
+    def _chunks(self) -> Chunks:
+        """A chunk may not pass the cache's end, so there it begins with tokens already seen."""
+        rows, size, max_length = self._decoder.sizes
+        chunks = Chunks(np.zeros((rows, size), I32), np.zeros(rows, I32), np.zeros(rows, I32))
+        for row, text in enumerate(self._rows):
+            if text:
+                start = min(text.cached, max_length - size)
+                own = text.tokens[start : start + size]
+                chunks.tokens[row, : len(own)] = own
+                chunks.starts[row], chunks.lasts[row] = start, len(own) - 1
+        return chunks
+
+    def _chosen(self, chunks: Chunks, waiting: Mapping[int, Text]) -> dict[int, int]:
+        """Where the candidates leave a doubt, the step is repeated for all the logits."""
+        chosen = {}
+        if not self._needing_all:
+            logits, tokens = self._decoder.candidates(chunks)
+            for row, text in waiting.items():
+                if (token := text.chooser.from_candidates(logits[row], tokens[row])) is None:
+                    self._needing_all.add(text)
+                else:
+                    chosen[row] = token
+        if self._needing_all:
+            logits = self._decoder.logits(chunks)
+            for row, text in waiting.items():
+                if row not in chosen:
+                    chosen[row] = text.chooser.from_logits(logits[row])
+        return chosen

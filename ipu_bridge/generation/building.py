@@ -1,0 +1,25 @@
+"""Compile a model of transformers for generating. Only this needs torch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ipu_bridge.base.options import Options
+from ipu_bridge.compiler.building import build
+from ipu_bridge.compiler.request import make_request
+from ipu_bridge.executable.constants import ConstantPool
+from ipu_bridge.executable.executable import MAIN, Executable
+from ipu_bridge.frontends.reading import open_source
+from ipu_bridge.frontends.transformers.step import DecoderStep
+from ipu_bridge.generation.decoder import CANDIDATES, STEP, Sizes
+
+
+def build_decoder(model: Any, sizes: Sizes, options: Options) -> Executable:
+    module = DecoderStep(model, sizes.max_length, CANDIDATES)
+    examples = module.examples(sizes.rows, sizes.chunk_size)
+    source = open_source(module, examples, None, ())
+    state = {f"cache.{index}": 2 + index for index in range(len(examples["cache"]))}
+    request = make_request(source, replace(options, state=state, host_fallback=False))
+    built = build(source, request, request.batching.required_shapes(), ConstantPool())
+    return replace(built, entries={STEP: built.entries[MAIN]})
