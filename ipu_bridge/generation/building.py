@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +14,17 @@ from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import MAIN, Executable
 from ipu_bridge.frontends.reading import open_source
 from ipu_bridge.frontends.transformers.step import DecoderStep
+from ipu_bridge.generation.compiled import CompiledGenerator
 from ipu_bridge.generation.decoder import CANDIDATES, STEP, Sizes
+
+
+def build_generator(
+    model: Any, sizes: Sizes, options: Options, tokenizer_files: Mapping[str, bytes]
+) -> CompiledGenerator:
+    executable = build_decoder(model, sizes, options)
+    vocabulary_size = model.get_output_embeddings().weight.shape[0]
+    generation_config = json.loads(model.generation_config.to_json_string())
+    return CompiledGenerator(executable, sizes, vocabulary_size, generation_config, tokenizer_files)
 
 
 def build_decoder(model: Any, sizes: Sizes, options: Options) -> Executable:
