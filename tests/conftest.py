@@ -1,3 +1,7 @@
+import copy
+import functools
+import sys
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -28,6 +32,24 @@ def pytest_configure(config):
     finding = next(finding for finding in devices.survey() if finding.kind == kind)
     if not finding.available:
         raise pytest.UsageError(f"--device {kind} is not available: {finding.detail}.")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def torch_operators_registered_once():
+    """torch builds its table of operators for each export, which is most of a small one's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "torch" in sys.modules:
+            from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+            built = functools.cache(ONNXRegistry.from_torchlib)
+
+            def own_copy(*_, **keywords):
+                registry = copy.copy(built(**keywords))
+                registry.functions = {op: [*found] for op, found in registry.functions.items()}
+                return registry
+
+            patch.setattr(ONNXRegistry, "from_torchlib", own_copy)
+        yield
 
 
 @pytest.fixture(autouse=True)
