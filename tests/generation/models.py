@@ -6,6 +6,27 @@ import transformers
 VOCABULARY_SIZE = 96
 POSITIONS = 64
 
+_GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
+_WINDOW = {"sliding_window": 6}
+# What each family needs, beyond the common sizes, to be small and to show what sets it apart.
+FAMILIES = {
+    "bloom": {},
+    "falcon": {},
+    "gemma2": _GROUPED | _WINDOW | {"head_dim": 8, "tie_word_embeddings": False},
+    "gpt2": {},
+    "gpt_bigcode": {},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 6},
+    "gpt_neox": {"intermediate_size": 48},
+    "gptj": {"rotary_dim": 4},
+    "llama": _GROUPED,
+    "mistral": _GROUPED | _WINDOW,
+    "mixtral": _GROUPED | {"num_local_experts": 4},
+    "mpt": {"max_seq_len": POSITIONS},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
+    "phi3": _GROUPED,
+    "qwen3": _GROUPED | {"head_dim": 16},
+}
+
 
 def tiny_model(family, seed=0, **settings):
     """`family` is a `model_type`. The model has no stop token unless `settings` give one."""
@@ -19,7 +40,9 @@ def tiny_model(family, seed=0, **settings):
         "bos_token_id": None,
         "eos_token_id": None,
     }
-    config = transformers.AutoConfig.for_model(family, **common | settings)
+    config = transformers.AutoConfig.for_model(
+        family, **common | FAMILIES.get(family, {}) | settings
+    )
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     # With transformers' own small weights, a model repeats one token whatever came before.
@@ -30,5 +53,4 @@ def tiny_model(family, seed=0, **settings):
 
 
 def tiny_llama(seed=0, **settings):
-    sizes = {"intermediate_size": 48, "num_key_value_heads": 2}
-    return tiny_model("llama", seed, **sizes | settings)
+    return tiny_model("llama", seed, **settings)

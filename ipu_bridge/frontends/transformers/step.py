@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
-from ipu_bridge.frontends.transformers.cache import PositionedLayer
+from ipu_bridge.frontends.transformers.cache import (
+    PositionedLayer,
+    left_padded_layers,
+    positioned_layers,
+)
+from ipu_bridge.frontends.transformers.working_copy import refusal
+
+USE_COMPILE = "Use another model, or compile its forward with use_cache=False for each token."
 
 
 class DecoderStep(torch.nn.Module):  # type: ignore[misc]
@@ -23,8 +31,7 @@ class DecoderStep(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.model, self._max_length, self._candidates = model, max_length, candidates
         self._parameters_of_forward = inspect.signature(model.forward).parameters
-        has_new_name = "cache" in self._parameters_of_forward
-        self._cache_keyword = "cache" if has_new_name else "past_key_values"
+        self._cache_keyword = cache_keyword(model)
 
     def examples(self, rows: int, chunk_size: int) -> dict[str, Any]:
         """The arguments of `forward` for a first step."""
@@ -32,8 +39,7 @@ class DecoderStep(torch.nn.Module):  # type: ignore[misc]
             result = self.model(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=True)
         cache = [
             x.new_zeros(rows, x.shape[1], self._max_length, x.shape[3])
-            for layer in getattr(result, self._cache_keyword).layers
-            for x in (layer.keys, layer.values)
+            for x in keys_and_values(self.model, result.get(self._cache_keyword))
         ]
         tokens = torch.zeros(rows, chunk_size, dtype=torch.int32)
         starts, lasts = (torch.zeros(rows, dtype=torch.int32) for _ in range(2))
@@ -41,30 +47,77 @@ class DecoderStep(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, tokens: Any, starts: Any, lasts: Any, cache: Sequence[Any]) -> Any:
         """A row's chunk begins at the position in `starts`. `lasts` says which token is scored."""
-        arguments = (tokens.long(), starts.long(), lasts.long())
-        if len(tokens) == 1:
-            logits, *cache = self._row(*arguments, *cache)
-        else:
-            stacked = torch.vmap(self._row)(*(x.unsqueeze(1) for x in (*arguments, *cache)))
-            logits, *cache = (x.squeeze(1) for x in stacked)
+        logits, *cache = self.logits_and_cache(tokens.long(), starts.long(), lasts.long(), *cache)
         scores, ids = logits.topk(min(self._candidates, logits.shape[1]))
         return scores, ids.int(), *cache
 
+    def logits_and_cache(self, *tensors: Any) -> Sequence[Any]:
+        """It takes the arguments of `forward`, with the cache spread out."""
+        if len(tensors[0]) == 1:
+            return self._row(*tensors)
+        stacked = torch.vmap(self._row)(*(x.unsqueeze(1) for x in tensors))
+        return [x.squeeze(1) for x in stacked]
+
     def _row(self, tokens: Any, start: Any, last: Any, *held: Any) -> tuple[Any, ...]:
         """Each tensor has a batch of one."""
-        start, chunk_size = start[0], tokens.shape[1]
-        pairs = zip(held[::2], held[1::2], strict=True)
-        layers = [PositionedLayer(keys, values, start) for keys, values in pairs]
+        chunk_size = tokens.shape[1]
+        layers = positioned_layers(held, start[0], chunk_size)
+        mask = (torch.arange(self._max_length) < start[0] + chunk_size)[None].long()
+        with _head_on(self.model, lambda hidden: hidden.index_select(1, last)):
+            return self._run(tokens, start, mask, layers)
+
+    def _run(
+        self, tokens: Any, starts: Any, mask: Any, layers: Sequence[PositionedLayer]
+    ) -> tuple[Any, ...]:
         arguments = {
             "input_ids": tokens,
-            "attention_mask": (torch.arange(self._max_length) < start + chunk_size)[None].long(),
+            "attention_mask": mask,
             "use_cache": True,
             self._cache_keyword: Cache(layers=layers),
         }
         if "position_ids" in self._parameters_of_forward:
-            arguments["position_ids"] = (torch.arange(chunk_size) + start)[None]
-        # The head is often the largest product, so it sees only the token that is scored.
-        head = self.model.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, given: given[0].index_select(1, last)):
-            logits = self.model(**arguments).logits
+            arguments["position_ids"] = torch.arange(tokens.shape[1]) + starts[:, None]
+        logits = self.model(**arguments).logits
         return logits[:, 0], *(x for layer in layers for x in (layer.keys, layer.values))
+
+
+class LeftPaddedStep(DecoderStep):
+    """Shows the model a left-padded batch, which costs a gather of the cache at each step.
+
+    It is for models that take the newest tokens to be the cache's last, or that vmap cannot run.
+    """
+
+    def logits_and_cache(self, *tensors: Any) -> Sequence[Any]:
+        tokens, starts, lasts, *held = tensors
+        rows, chunk_size = tokens.shape
+        layers, mask = left_padded_layers(held, starts, chunk_size)
+        scored = torch.arange(rows) * chunk_size + lasts
+        with _head_on(self.model, lambda x: x.flatten(0, 1).index_select(0, scored)[:, None]):
+            return self._run(tokens, starts, mask, layers)
+
+
+def cache_keyword(model: Any) -> str:
+    """Releases of transformers differ in what they call it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def keys_and_values(model: Any, cache: Any) -> list[Any]:
+    """The tensors of a cache that the model has filled. It must hold nothing else."""
+    layers = getattr(cache, "layers", None) or [cache]
+    for layer in layers:
+        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or layer.keys is None:
+            found = "no cache of layers" if layer is None else f"a {type(layer).__name__}"
+            raise refusal(
+                model,
+                f"a generator holds each layer's keys and values, but this model returns {found}",
+                USE_COMPILE,
+            )
+    return [x for layer in layers for x in (layer.keys, layer.values)]
+
+
+@contextlib.contextmanager
+def _head_on(model: Any, select: Any) -> Iterator[None]:
+    """The head is often the largest product, so it sees only the tokens that are scored."""
+    head = model.get_output_embeddings()
+    with head.register_forward_pre_hook(lambda _, given: select(given[0])):
+        yield
