@@ -35,11 +35,11 @@ def open_pretrained(model_or_name: Any, tokenizer: Any = None) -> tuple[Any, dic
         model = _checked_live(model_or_name)
         origin = model.name_or_path
     if tokenizer is not None:
-        return model, _files_of(_given_tokenizer(tokenizer))
+        return model, files_of(_given_tokenizer(tokenizer))
     if not is_named and not _may_exist(origin):
         return model, {}
     try:
-        return model, _files_of(_read_tokenizer(origin)) if _has_tokenizer(origin) else {}
+        return model, files_of(_read_tokenizer(origin)) if _has_tokenizer(origin) else {}
     except FileError as error:
         _log.warning("%s The generator will take only token ids.", error)
         return model, {}
@@ -180,7 +180,7 @@ def _read_tokenizer(origin: str) -> Any:
         return _transformers().AutoTokenizer.from_pretrained(origin, trust_remote_code=False)
 
 
-def _files_of(tokenizer: Any) -> dict[str, bytes]:
+def files_of(tokenizer: Any) -> dict[str, bytes]:
     """Saved anew, because transformers converts older forms to tokenizer.json as it reads them."""
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
