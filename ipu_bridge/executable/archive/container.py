@@ -22,18 +22,19 @@ from ipu_bridge.errors import FileError
 
 SUFFIX = ".ipub"
 MANIFEST, WEIGHTS = "manifest.json", "weights.bin"
-MAX_MEMBER_BYTES = 2**30  # of a graph or the manifest, once it is decompressed
+GENERATOR = "generator"  # the field of the manifest that only a generator's file has
+MAX_MEMBER_BYTES = 2**30  # of any member but the weights, once it is decompressed
 LOCAL_HEADER = struct.Struct("<26xHH")  # a member's, up to the lengths of its name and extra field
 
 
 class Container:
-    """An open archive. Damage shows as one of the errors that `archive.load` lists."""
+    """An open archive. Damage shows as one of the errors that `archive.opened` lists."""
 
     def __init__(self, archive: zipfile.ZipFile, mapped: mmap.mmap, path: str) -> None:
         self._archive, self._mapped, self._path = archive, mapped, path
         if MANIFEST not in archive.namelist():
             raise FileError(f"{path} is not an {SUFFIX} file, or is damaged: it has no {MANIFEST}.")
-        self.manifest: Mapping[str, Any] = json.loads(self._read(MANIFEST))
+        self.manifest: Mapping[str, Any] = json.loads(self.read(MANIFEST))
         if self.manifest["format"] != "ipu_bridge":
             raise FileError(f"{path} is not an {SUFFIX} file.")
         self._weights: Array | None = None
@@ -46,7 +47,7 @@ class Container:
 
     def any_graph(self, member: str) -> ir.Model:
         """A graph whose numeric initializers are views of the mapped weights."""
-        model = ir.serde.deserialize_model(onnx.ModelProto.FromString(self._read(member)))
+        model = ir.serde.deserialize_model(onnx.ModelProto.FromString(self.read(member)))
         for value in model.graph.initializers.values():
             if isinstance(value.const_value, ir.ExternalTensor):
                 data = self.tensor(value.const_value.offset or 0, dtype(value), dims(value))
@@ -58,7 +59,11 @@ class Container:
             self._weights = self._mapped_weights()
         return np.frombuffer(self._weights, element, math.prod(shape), offset).reshape(shape)
 
-    def _read(self, name: str) -> bytes:
+    def size(self, name: str) -> int:
+        """Of a member, once it is decompressed."""
+        return self._archive.getinfo(name).file_size
+
+    def read(self, name: str) -> bytes:
         member = self._archive.getinfo(name)
         if member.file_size > MAX_MEMBER_BYTES:
             raise ValueError(f"{name} is larger than {MAX_MEMBER_BYTES >> 30} GiB")

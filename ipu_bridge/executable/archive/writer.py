@@ -6,6 +6,7 @@ import dataclasses
 import json
 import struct
 import zipfile
+from collections.abc import Mapping
 from typing import IO, Any, cast
 
 import onnx_ir as ir
@@ -35,12 +36,19 @@ _ZIP64_EXTRA_BYTES = 20
 _PADDING_FIELD = 0xD935  # the extra field that zipalign uses
 
 
-def save(executable: Executable, path: StrPath) -> None:
+def save(
+    executable: Executable,
+    path: StrPath,
+    more_fields: Mapping[str, Any] | None = None,
+    more_members: Mapping[str, bytes] | None = None,
+) -> None:
+    """The last two are for what is built on an executable: fields of the manifest, and files."""
     with written_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
         with archive.open(_aligned_first_member(WEIGHTS), "w", force_zip64=True) as weights:
             contents = _Contents(weights)
-            manifest = contents.manifest(executable)
-        members = {**contents.graphs, MANIFEST: json.dumps(manifest, sort_keys=True).encode()}
+            manifest = {**contents.manifest(executable), **(more_fields or {})}
+        members = {**contents.graphs, **(more_members or {})}
+        members[MANIFEST] = json.dumps(manifest, sort_keys=True).encode()
         for name, data in members.items():
             archive.writestr(_member(name), data, zipfile.ZIP_DEFLATED)
 
