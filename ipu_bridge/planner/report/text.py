@@ -151,14 +151,14 @@ def summary(report: ReportData) -> str:
     pipelined = ", pipelined" if report.pipelined else ""
     sections = [
         f"{verdict(report)}{pipelined}." if report.fits else warning(report),
-        _table([list(item) for item in figures(report).items()]),
-        _table(
+        table([list(item) for item in figures(report).items()]),
+        table(
             [
                 ["IPU", *parts, "Fullest tile", "Cycles"],
                 *map(ipu_row, range(report.num_ipus), report.ipus),
             ]
         ),
-        _table([["Slowest layers", "Type", "IPU", "Compute", "Exchange", "Sync"], *layers]),
+        table([["Slowest layers", "Type", "IPU", "Compute", "Exchange", "Sync"], *layers]),
         host_work(report),
         accuracy(report),
     ]
@@ -169,7 +169,7 @@ def _printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
         "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in rows
