@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ipu_bridge.api.model import Model
     from ipu_bridge.autodiff.optimizers import LAMB, SGD, Adam, AdamW, RMSprop
     from ipu_bridge.frontends.preprocess import Preprocess
+    from ipu_bridge.generation.generator import Generator
     from ipu_bridge.lowering.user_operators import operator
     from ipu_bridge.serving.client import connect
     from ipu_bridge.training.trainer import Trainer
@@ -38,6 +39,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "FileError",
+    "Generator",
     "InputError",
     "InternalError",
     "Model",
@@ -57,6 +59,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(["SGD", "Adam", "AdamW", "RMSprop", "LAMB"], "autodiff.optimizers"),
     **dict.fromkeys(["compile", "load"], "api.compiling"),
+    "Generator": "generation.generator",
     "Model": "api.model",
     "Preprocess": "frontends.preprocess",
     "Trainer": "training.trainer",
