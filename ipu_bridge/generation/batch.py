@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from ipu_bridge.base.dtypes import I32, Array
+from ipu_bridge.errors import DeviceError, StoppedOnData
 from ipu_bridge.generation.decoder import Chunks, Decoder
 
 
@@ -70,6 +71,26 @@ class RunningBatch:
 
     def advance(self) -> list[Text]:
         """Run one step, and return the texts that got a token. Finished ones leave their rows."""
+        try:
+            self._encode_new_texts()
+            return self._step()
+        except StoppedOnData:  # the device is fine
+            raise
+        except DeviceError:
+            # The cache may be lost. Texts that go on give the device their tokens again.
+            for text in filter(None, self._rows):
+                text.cached = 0
+            self._decoder.reset()
+            raise
+
+    def _encode_new_texts(self) -> None:
+        """All that were admitted since the last step go together, as an IPU reloads for them."""
+        if encoder := self._decoder.encoder:
+            rows = enumerate(self._rows)
+            if new := {row: text.encoder_inputs for row, text in rows if text and not text.cached}:
+                encoder.encode(new)
+
+    def _step(self) -> list[Text]:
         chunks = self._chunks()
         running = {row: text for row, text in enumerate(self._rows) if text}
         seen = (chunks.starts + chunks.lasts + 1).tolist()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,16 +14,19 @@ from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import MAIN, Executable
 from ipu_bridge.frontends.reading import open_source
 from ipu_bridge.frontends.transformers.checking import checked_step
+from ipu_bridge.frontends.transformers.encoder import EncoderPass, checked_attending_step
 from ipu_bridge.frontends.transformers.working_copy import working_copy
 from ipu_bridge.generation.compiled import CompiledGenerator
-from ipu_bridge.generation.decoder import CANDIDATES, STEP, Sizes
+from ipu_bridge.generation.decoder import CANDIDATES, STEP, Candidates, Sizes
+from ipu_bridge.generation.encoder import ENCODE, encoded_variable
 
 
 def build_generator(
     model: Any, sizes: Sizes, options: Options, tokenizer_files: Mapping[str, bytes]
 ) -> CompiledGenerator:
     model = working_copy(model, sizes.max_length)
-    executable = build_decoder(model, sizes, options)
+    builder = build_encoder_decoder if model.config.is_encoder_decoder else build_decoder
+    executable = builder(model, sizes, options)
     vocabulary_size = model.get_output_embeddings().weight.shape[0]
     generation_config = json.loads(model.generation_config.to_json_string())
     return CompiledGenerator(executable, sizes, vocabulary_size, generation_config, tokenizer_files)
@@ -33,8 +36,33 @@ def build_decoder(model: Any, sizes: Sizes, options: Options) -> Executable:
     module, examples = checked_step(
         model, sizes.max_length, sizes.rows, sizes.chunk_size, CANDIDATES
     )
+    state = [f"cache.{index}" for index in range(len(examples["cache"]))]
+    return _compiled(STEP, module, examples, state, options, ConstantPool())
+
+
+def build_encoder_decoder(model: Any, sizes: Sizes, options: Options) -> Executable:
+    encoder, pool = EncoderPass(model, sizes.max_length), ConstantPool()
+    module, examples = checked_attending_step(
+        encoder, sizes.max_length, sizes.rows, sizes.chunk_size, CANDIDATES
+    )
+    state = [f"cache.{index}" for index in range(len(examples["cache"]))]
+    state += map(encoded_variable, range(len(examples["encoded"])))
+    step = _compiled(STEP, module, examples, state, options, pool)
+    encoding = _compiled(ENCODE, encoder, encoder.examples(), [], options, pool)
+    return replace(step, entries={**step.entries, **encoding.entries})
+
+
+def _compiled(
+    entry: str,
+    module: Any,
+    examples: Mapping[str, Any],
+    state: Sequence[str],
+    options: Options,
+    pool: ConstantPool,
+) -> Executable:
+    """The results that follow a step's candidates feed the inputs in `state`."""
     source = open_source(module, examples, None, ())
-    state = {f"cache.{index}": 2 + index for index in range(len(examples["cache"]))}
-    request = make_request(source, replace(options, state=state, host_fallback=False))
-    built = build(source, request, request.batching.required_shapes(), ConstantPool())
-    return replace(built, entries={STEP: built.entries[MAIN]})
+    feeding = {name: index for index, name in enumerate(state, len(Candidates._fields))}
+    request = make_request(source, replace(options, state=feeding, host_fallback=False))
+    built = build(source, request, request.batching.required_shapes(), pool)
+    return replace(built, entries={entry: built.entries[MAIN]})

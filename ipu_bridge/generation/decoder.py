@@ -10,6 +10,7 @@ from ipu_bridge.base.tensors import IArray
 from ipu_bridge.dialect.values import dims, operands
 from ipu_bridge.executable.executable import Executable, Variant
 from ipu_bridge.executable.exposing import with_more_outputs
+from ipu_bridge.generation.encoder import ENCODE, Encoder
 from ipu_bridge.interface.rows import Step
 from ipu_bridge.interface.signature import TensorSpec
 from ipu_bridge.runtime.devices import Device
@@ -55,6 +56,9 @@ class Decoder:
         self._session.write(executable.variables)
         self._reducing = load_variant(self._session, self.variant, shares_constants=True)
         self._whole: Step | None = None
+        self.encoder: Encoder | None = None
+        if entry := executable.entries.get(ENCODE):
+            self.encoder = Encoder(self._session, entry.variants[0], self.variant)
 
     def candidates(self, chunks: Chunks) -> Candidates:
         return Candidates(*self._reducing(list(map(IArray, chunks))))
@@ -64,6 +68,10 @@ class Decoder:
         if self._whole is None:
             self._whole = load_variant(self._session, _unreduced(self.variant), True)
         return self._whole(list(map(IArray, chunks)))[-1]
+
+    def reset(self) -> None:
+        """Give the device an empty cache, in place of one that went with a fault."""
+        self._session.write(self.executable.variables)
 
     def close(self) -> None:
         self._session.close()
