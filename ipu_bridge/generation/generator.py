@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import secrets
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,9 +15,13 @@ import numpy as np
 from ipu_bridge.base.checks import count, one_of, whole
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.files import StrPath
-from ipu_bridge.base.options import DEFAULT_TIMEOUT, options_for, with_option_keywords
+from ipu_bridge.base.options import DEFAULT_TIMEOUT, Options, options_for, with_option_keywords
+from ipu_bridge.base.popart_options import overridden
 from ipu_bridge.base.tensors import from_numpy_like
 from ipu_bridge.errors import InputError, NotCopyable, OptionError, reporting_host_faults
+from ipu_bridge.generation import archive
+from ipu_bridge.generation.report import GenerationReport, estimate
+from ipu_bridge.generation.tokenizer import Tokenizer
 from ipu_bridge.generation.batch import RunningBatch, Text
 from ipu_bridge.generation.compiled import CompiledGenerator
 from ipu_bridge.generation.decoder import Sizes
@@ -83,6 +89,29 @@ class Generator:
         self._open(build_generator(model, sizes, checked, tokenizer_files), chosen)
 
     @classmethod
+    @reporting_host_faults
+    def load(
+        cls,
+        path: StrPath,
+        *,
+        device: str = "auto",
+        timeout: float = DEFAULT_TIMEOUT,
+        cache_dir: StrPath | None = None,
+        popart_options: Mapping[str, Any] | None = None,
+        engine_options: Mapping[str, Any] | None = None,
+    ) -> Generator:
+        """Open a file that `save` wrote, without torch. The arguments are `ipu_bridge.load`'s."""
+        given = Options(
+            popart_options={} if popart_options is None else popart_options,
+            engine_options={} if engine_options is None else engine_options,
+        )
+        chosen = devices.choose(device, timeout, cache_dir)
+        compiled = archive.load(path)
+        options = overridden(compiled.executable.options, vars(given))
+        executable = replace(compiled.executable, options=options)
+        return cls._from_compiled(replace(compiled, executable=executable), chosen)
+
+    @classmethod
     def _from_compiled(cls, compiled: CompiledGenerator, device: devices.Device) -> Generator:
         generator = cls.__new__(cls)
         generator._open(compiled, device)
@@ -103,6 +132,12 @@ class Generator:
     @property
     def batch_size(self) -> int:
         return self._engine.compiled.sizes.rows
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, which needs neither torch nor transformers."""
+        compiled = self._engine.compiled
+        return Tokenizer(compiled.tokenizer_files, pads_on_left=not compiled.has_encoder)
 
     @reporting_host_faults
     def generate(
@@ -146,6 +181,15 @@ class Generator:
         if streamer is not None:
             streamer.end()
         return as_given(np.column_stack(parts))
+
+    def report(self, prompt_length: int | None = None) -> GenerationReport:
+        """Estimates of speed and memory on the target. The decoder's prompt has this length."""
+        return estimate(self._engine.compiled, prompt_length)
+
+    @reporting_host_faults
+    def save(self, path: StrPath) -> None:
+        """Write an `.ipub` file, with the tokenizer and with nothing of any text."""
+        archive.save(self._engine.compiled, path)
 
     def close(self) -> None:
         """Release the IPUs and the loaded graphs, once a running `generate` has ended."""
