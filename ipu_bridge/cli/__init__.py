@@ -18,6 +18,7 @@ from ipu_bridge.cli import (
     compile,
     convert,
     devices,
+    generate,
     report,
     run,
     selftest,
@@ -27,7 +28,7 @@ from ipu_bridge.cli import (
 from ipu_bridge.cli.terminal import escaped_stdout
 from ipu_bridge.errors import Error, InternalError, printable, reporting_host_faults
 
-_COMMANDS = (run, compile, convert, check, report, serve, devices, selftest)
+_COMMANDS = (run, generate, compile, convert, check, report, serve, devices, selftest)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

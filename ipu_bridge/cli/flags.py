@@ -59,6 +59,10 @@ def add_compile_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--layout", choices=LAYOUTS)
     group.add_argument("--reverse-channels", action="store_true", default=None)
 
+    add_device_flags(parser)
+
+
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running")
     group.add_argument("--device", choices=DEVICES, default="auto")
     text = "how long to wait for busy IPUs"

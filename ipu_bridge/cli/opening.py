@@ -28,6 +28,12 @@ def is_executable(path: str) -> bool:
     return model_path(as_path(path)).suffix.lower() == ".ipub"
 
 
+def is_generator(path: str) -> bool:
+    from ipu_bridge.executable import archive
+
+    return is_executable(path) and archive.holds_generator(model_path(as_path(path)))
+
+
 def request(
     arguments: argparse.Namespace, path: str, with_examples: bool = False
 ) -> tuple[Source, Request]:
@@ -64,13 +70,19 @@ def executable(
     from ipu_bridge.api.compiling import loaded_with
 
     options = flags.options(arguments)
+    if alone:
+        refuse_compile_flags(arguments, path)
+    return loaded_with(path, options), None
+
+
+def refuse_compile_flags(arguments: argparse.Namespace, path: str) -> None:
+    options = flags.options(arguments)
     for_running = Options(
         popart_options=options.popart_options, engine_options=options.engine_options
     )
     given = (arguments.shape, arguments.constant_input, arguments.initial_state, arguments.dump)
-    if alone and (any(given) or _preprocess(arguments) or options != for_running):
+    if any(given) or _preprocess(arguments) or options != for_running:
         raise OptionError(f"{path} is already compiled, so flags for compiling cannot change it.")
-    return loaded_with(path, options), None
 
 
 def device(arguments: argparse.Namespace) -> Device:

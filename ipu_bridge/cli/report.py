@@ -16,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", dest="output", type=Path, metavar="FILE", help="write a web page")
     text = "find the largest batch that fits on --num-ipus, or on as many as one sample needs"
     parser.add_argument("--max-batch", action="store_true", help=text)
+    text = "for a saved generator, the tokens that come before the first new one"
+    parser.add_argument("--prompt-length", type=int, metavar="N", help=text)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -29,6 +31,11 @@ def run(arguments: argparse.Namespace) -> None:
         raise OptionError(
             "A report is an estimate. For Poplar's verdict, use `compile --device offline`."
         )
+    if opening.is_generator(arguments.model):
+        _report_on_generator(arguments)
+        return
+    if arguments.prompt_length is not None:
+        raise OptionError("--prompt-length is for a file that `generate -o` saved.")
     found = {}
     if opening.is_executable(arguments.model) and not arguments.max_batch:
         executable, _ = opening.executable(arguments, arguments.model)
@@ -50,3 +57,16 @@ def run(arguments: argparse.Namespace) -> None:
         size = f"{batch} or more; the search ends there" if batch == MAX_BATCH else batch
         print(f"The largest batch estimated to fit is {size}.\n" if batch else "No batch fits.\n")
     print(report)
+
+
+def _report_on_generator(arguments: argparse.Namespace) -> None:
+    from ipu_bridge.generation import archive
+    from ipu_bridge.generation.report import estimate
+
+    opening.refuse_compile_flags(arguments, arguments.model)
+    if arguments.max_batch:
+        raise OptionError(f"{arguments.model} is already compiled, so its batch cannot change.")
+    report = estimate(archive.load(arguments.model), arguments.prompt_length)
+    if arguments.output:
+        report.step.to_html(arguments.output)
+    print(json.dumps(report.to_json()) if arguments.json else report)

@@ -21,8 +21,22 @@ class _Escaping:
         self._stream.write(encoded.decode(encoding))
         return len(text)
 
+    def write_with_tabs(self, text: str) -> None:
+        first, *others = text.split("\t")
+        self.write(first)
+        for part in others:
+            self._stream.write("\t")
+            self.write(part)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+
+def write_prose(text: str) -> None:
+    """Show generated text at once. Unlike a name, it keeps its tabs."""
+    if isinstance(sys.stdout, _Escaping):
+        sys.stdout.write_with_tabs(text)
+        sys.stdout.flush()
 
 
 @contextlib.contextmanager
