@@ -90,21 +90,27 @@ class Engine:
                 f"max_length of {held:,}. Shorten it, or make a Generator with a larger max_length."
             )
         if settings.max_new_tokens is not None:
-            wanted, source = settings.max_new_tokens, f"max_new_tokens={settings.max_new_tokens}"
+            wanted, source = settings.max_new_tokens, self._described("max_new_tokens", settings)
         elif settings.max_length is not None:
             width = length + len(prompt.padding)
-            wanted, source = settings.max_length - width, f"max_length={settings.max_length}"
+            wanted, source = settings.max_length - width, self._described("max_length", settings)
             if wanted < 1:
                 raise InputError(
-                    f"The prompts have {width:,} tokens, so the setting {source} allows no new "
+                    f"The prompts have {width:,} tokens, so {source} allows no new "
                     "one. Pass max_new_tokens."
                 )
         else:
             return min(DEFAULT_NEW_TOKENS, room)
         if wanted > room:
             raise InputError(
-                f"With the setting {source}, a prompt of {length:,} tokens grows to "
+                f"With {source}, a prompt of {length:,} tokens grows to "
                 f"{length + wanted:,}, past the generator's max_length of {held:,}. Pass "
                 f"max_new_tokens={room} or fewer, or make a Generator with a larger max_length."
             )
         return wanted
+
+    def _described(self, name: str, settings: Settings) -> str:
+        value = getattr(settings, name)
+        if value == self.compiled.generation_config.get(name):
+            return f"{name}={value} of the model's generation_config"
+        return f"{name}={value}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -12,6 +13,7 @@ from typing import Any
 from ipu_bridge.base.checks import count, flag, number, whole
 from ipu_bridge.errors import OptionError
 
+_log = logging.getLogger("ipu_bridge")
 _LARGEST = 2**31 - 1
 _size = partial(whole, low=0, high=_LARGEST)
 _token = partial(whole, low=-_LARGEST, high=_LARGEST)  # some models say "no token" with -1
@@ -141,6 +143,12 @@ def settings_for(
         raise OptionError(
             f"Sampling needs a finite temperature above 0; got {settings.temperature:g}. "
             "For the most likely token, pass do_sample=False."
+        )
+    if given.get("max_length") and settings.max_new_tokens:
+        _log.warning(
+            "max_length=%d has no effect, because max_new_tokens is %d.",
+            settings.max_length,
+            settings.max_new_tokens,
         )
     return settings
 
