@@ -11,6 +11,7 @@ import numpy as np
 from ipu_bridge.base.dtypes import I32, Array
 from ipu_bridge.errors import DeviceError, StoppedOnData
 from ipu_bridge.generation.decoder import Chunks, Decoder
+from ipu_bridge.generation.sampling import require_numbers
 
 
 class Chooser(Protocol):
@@ -27,6 +28,27 @@ class Chooser(Protocol):
         """After a token was chosen: "stop", "length", or None if the text goes on."""
 
 
+@dataclass(frozen=True)
+class Blank:
+    """A token of a prompt that the model has yet to choose, as Whisper does the language."""
+
+    position: int
+    allowed: Sequence[int]
+
+    def from_candidates(self, logits: Array, tokens: Array) -> int | None:
+        is_allowed = np.isin(tokens, self.allowed) & (logits > logits.min())
+        return _best(logits[is_allowed], tokens[is_allowed]) if is_allowed.any() else None
+
+    def from_logits(self, logits: Array) -> int:
+        tokens = np.array(self.allowed)
+        return _best(logits[tokens], tokens)
+
+
+def _best(logits: Array, tokens: Array) -> int:
+    require_numbers(logits)
+    return int(tokens[logits == logits.max()].min())
+
+
 @dataclass(eq=False)
 class Text:
     """A prompt and what has been generated after it."""
@@ -34,8 +56,18 @@ class Text:
     tokens: list[int]  # without padding
     chooser: Chooser
     encoder_inputs: Mapping[str, Array] = field(default_factory=dict)  # of one row
+    blank: Blank | None = None
     cached: int = 0  # how many of the tokens the device has seen
     finish_reason: str | None = None
+
+    @property
+    def known(self) -> int:
+        """How many of the tokens the device can be given."""
+        return self.blank.position if self.blank else len(self.tokens)
+
+    @property
+    def next_chooser(self) -> Chooser | Blank:
+        return self.blank or self.chooser
 
 
 class RunningBatch:
@@ -94,16 +126,20 @@ class RunningBatch:
         chunks = self._chunks()
         running = {row: text for row, text in enumerate(self._rows) if text}
         seen = (chunks.starts + chunks.lasts + 1).tolist()
-        waiting = {row: text for row, text in running.items() if seen[row] == len(text.tokens)}
+        waiting = {row: text for row, text in running.items() if seen[row] == text.known}
+        grown = [text for text in waiting.values() if not text.blank]
         for row, token in self._chosen(chunks, waiting).items():
             text = waiting[row]
+            if text.blank:
+                text.tokens[text.blank.position], text.blank = token, None
+                continue
             text.tokens.append(token)
             text.finish_reason = text.chooser.finish_reason()
             if text.finish_reason:
                 self.release(text)
         for row, text in running.items():
             text.cached = seen[row]
-        return list(waiting.values())
+        return grown
 
     def _chunks(self) -> Chunks:
         """A chunk may not pass the cache's end, so there it begins with tokens already seen."""
@@ -112,7 +148,7 @@ class RunningBatch:
         for row, text in enumerate(self._rows):
             if text:
                 start = min(text.cached, max_length - size)
-                own = text.tokens[start : start + size]
+                own = text.tokens[start : min(start + size, text.known)]
                 chunks.tokens[row, : len(own)] = own
                 chunks.starts[row], chunks.lasts[row] = start, len(own) - 1
         return chunks
@@ -123,7 +159,7 @@ class RunningBatch:
         if not self._needing_all:
             logits, tokens = self._decoder.candidates(chunks)
             for row, text in waiting.items():
-                if (token := text.chooser.from_candidates(logits[row], tokens[row])) is None:
+                if (token := text.next_chooser.from_candidates(logits[row], tokens[row])) is None:
                     self._needing_all.add(text)
                 else:
                     chosen[row] = token
@@ -131,5 +167,5 @@ class RunningBatch:
             logits = self._decoder.logits(chunks)
             for row, text in waiting.items():
                 if row not in chosen:
-                    chosen[row] = text.chooser.from_logits(logits[row])
+                    chosen[row] = text.next_chooser.from_logits(logits[row])
         return chosen

@@ -14,11 +14,16 @@ from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import MAIN, Executable
 from ipu_bridge.frontends.reading import open_source
 from ipu_bridge.frontends.transformers.checking import checked_step
-from ipu_bridge.frontends.transformers.encoder import EncoderPass, checked_attending_step
+from ipu_bridge.frontends.transformers.encoder import (
+    EncoderPass,
+    checked_attending_step,
+    language_codes,
+)
 from ipu_bridge.frontends.transformers.working_copy import working_copy
 from ipu_bridge.generation.compiled import CompiledGenerator
 from ipu_bridge.generation.decoder import CANDIDATES, STEP, Candidates, Sizes
 from ipu_bridge.generation.encoder import ENCODE, encoded_variable
+from ipu_bridge.generation.speech import LANGUAGE_CODES, POSITIONS
 
 
 def build_generator(
@@ -28,8 +33,18 @@ def build_generator(
     builder = build_encoder_decoder if model.config.is_encoder_decoder else build_decoder
     executable = builder(model, sizes, options)
     vocabulary_size = model.get_output_embeddings().weight.shape[0]
-    generation_config = json.loads(model.generation_config.to_json_string())
+    generation_config = _generation_config(model)
     return CompiledGenerator(executable, sizes, vocabulary_size, generation_config, tokenizer_files)
+
+
+def _generation_config(model: Any) -> dict[str, Any]:
+    """With what transformers' `generate` finds elsewhere for a speech model."""
+    config: dict[str, Any] = json.loads(model.generation_config.to_json_string())
+    if model.main_input_name == "input_features":
+        config |= {LANGUAGE_CODES: language_codes(), POSITIONS: model.config.max_target_positions}
+        if config.get("forced_decoder_ids") is None:
+            config["forced_decoder_ids"] = getattr(model.config, "forced_decoder_ids", None)
+    return config
 
 
 def build_decoder(model: Any, sizes: Sizes, options: Options) -> Executable:

@@ -42,7 +42,7 @@ def fitted_inputs(variant: Variant, given: Mapping[str, Array]) -> Mapping[str, 
     if given[name].shape != shape:
         raise InputError(
             f"Each row of {name} must have the shape {shape}; got {given[name].shape}. Use the "
-            "model's own processor, which pads a short recording, and split a longer one into parts."
+            "model's own processor, which pads a short recording, and split a longer one."
         )
     return given
 

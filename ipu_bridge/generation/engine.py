@@ -9,12 +9,14 @@ from typing import Any
 
 from ipu_bridge.base.forks import in_forked_child
 from ipu_bridge.errors import DeviceError, InputError
-from ipu_bridge.generation.batch import RunningBatch, Text
+from ipu_bridge.generation.batch import Blank, RunningBatch, Text
 from ipu_bridge.generation.compiled import CompiledGenerator
 from ipu_bridge.generation.decoder import Decoder
-from ipu_bridge.generation.prompts import Prompt
+from ipu_bridge.generation.encoder import ENCODE, fitted_inputs
+from ipu_bridge.generation.prompts import Prompt, decoder_prompts, encoder_decoder_prompts
 from ipu_bridge.generation.sampling import Sampler
 from ipu_bridge.generation.settings import Settings, settings_for
+from ipu_bridge.generation.speech import SpeechSettings, speech_prompts, speech_settings
 from ipu_bridge.runtime.devices import Device
 
 DEFAULT_NEW_TOKENS = 20  # as in transformers
@@ -23,7 +25,8 @@ DEFAULT_NEW_TOKENS = 20  # as in transformers
 class Engine:
     """Makes texts from prompts and settings, and lends the cache's rows to one user at a time.
 
-    `settings` and `text` do all the checking. They need no turn, so any thread may call them.
+    `settings`, `prompts` and `text` do all the checking. They need no turn, so any thread may
+    call them.
     """
 
     def __init__(self, compiled: CompiledGenerator, device: Device) -> None:
@@ -35,14 +38,26 @@ class Engine:
 
     def settings(self, arguments: Mapping[str, Any], generation_config: Any = None) -> Settings:
         own, vocabulary_size = self.compiled.generation_config, self.compiled.vocabulary_size
-        return settings_for(arguments, own, vocabulary_size, generation_config)
+        read = speech_settings if self.compiled.reads_features else settings_for
+        return read(arguments, own, vocabulary_size, generation_config)
+
+    def prompts(self, tensors: Mapping[str, Any], settings: Settings) -> list[Prompt]:
+        if isinstance(settings, SpeechSettings):
+            return speech_prompts(tensors, settings, self.compiled.vocabulary_size)
+        read = encoder_decoder_prompts if self.compiled.has_encoder else decoder_prompts
+        return read(tensors, settings, self.compiled.vocabulary_size)
 
     def text(self, prompt: Prompt, settings: Settings, seed: Sequence[int]) -> Text:
         """A text to admit to a batch. `seed` is any number of whole numbers, none negative."""
         tokens, new_tokens = list(prompt.tokens), self._new_tokens(prompt, settings)
         vocabulary_size = self.compiled.vocabulary_size
         sampler = Sampler(settings, tokens, prompt.padding, new_tokens, seed, vocabulary_size)
-        return Text(tokens, sampler, prompt.encoder_inputs)
+        inputs = prompt.encoder_inputs
+        if encoder := self.compiled.executable.entries.get(ENCODE):
+            inputs = fitted_inputs(encoder.variants[0], inputs)
+        return Text(
+            tokens, sampler, inputs, Blank(1, prompt.languages) if prompt.languages else None
+        )
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[RunningBatch]:
@@ -89,11 +104,11 @@ class Engine:
                 f"A prompt has {length:,} tokens, which leaves no room in the generator's "
                 f"max_length of {held:,}. Shorten it, or make a Generator with a larger max_length."
             )
+        width = length + len(prompt.padding)
         if settings.max_new_tokens is not None:
             wanted, source = settings.max_new_tokens, self._described("max_new_tokens", settings)
-        elif settings.max_length is not None:
-            width = length + len(prompt.padding)
-            wanted, source = settings.max_length - width, self._described("max_length", settings)
+        elif (total := settings.total_length(width)) is not None:
+            wanted, source = total - width, self._described("max_length", settings)
             if wanted < 1:
                 raise InputError(
                     f"The prompts have {width:,} tokens, so {source} allows no new "

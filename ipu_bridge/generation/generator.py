@@ -8,6 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,19 +21,15 @@ from ipu_bridge.base.popart_options import overridden
 from ipu_bridge.base.tensors import from_numpy_like
 from ipu_bridge.errors import InputError, NotCopyable, OptionError, reporting_host_faults
 from ipu_bridge.generation import archive
-from ipu_bridge.generation.report import GenerationReport, estimate
-from ipu_bridge.generation.tokenizer import Tokenizer
 from ipu_bridge.generation.batch import RunningBatch, Text
 from ipu_bridge.generation.compiled import CompiledGenerator
 from ipu_bridge.generation.decoder import Sizes
 from ipu_bridge.generation.engine import Engine
-from ipu_bridge.generation.prompts import (
-    TENSOR_NAMES,
-    Prompt,
-    decoder_prompts,
-    encoder_decoder_prompts,
-)
+from ipu_bridge.generation.prompts import TENSOR_NAMES
+from ipu_bridge.generation.report import GenerationReport, estimate
 from ipu_bridge.generation.settings import Settings
+from ipu_bridge.generation.speech import SpeechSettings, transcripts
+from ipu_bridge.generation.tokenizer import Tokenizer
 from ipu_bridge.runtime import devices
 
 DEFAULT_CHUNK_SIZE = 4
@@ -152,7 +149,8 @@ class Generator:
         """Continue each prompt, as transformers' `generate` does. Calls take turns.
 
         Returns a row of int64 tokens for each prompt: the prompt (for a model with an encoder,
-        the decoder's), the new tokens, and padding. It is a torch tensor if the input is.
+        the decoder's), the new tokens, and padding. A speech model's rows have neither the prompt
+        nor the token that ends a text. It is a torch tensor if the input is.
 
         Args:
             inputs: `input_ids`, or the `input_features` of a speech model.
@@ -161,25 +159,32 @@ class Generator:
                 called after the last, but not after an error.
             seed: makes sampling repeatable. By default it is drawn from torch, if that is imported.
             arguments: a tokenizer's or processor's outputs, and settings by transformers' names.
+                A speech model also takes `language`, which it otherwise detects, and `task`.
         """
         tensors = _take_tensors(inputs, arguments)
         settings = self._engine.settings(arguments, generation_config)
         if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
             raise OptionError(f"streamer must have put and end; got {type(streamer).__name__}.")
-        prompts = self._prompts(tensors, settings)
+        prompts = self._engine.prompts(tensors, settings)
         seed = _seed(seed, settings)
         texts = [self._engine.text(p, settings, (seed, row)) for row, p in enumerate(prompts)]
         as_given = from_numpy_like(tensors.get("input_ids", tensors.get("input_features")))
-        parts = [np.array([prompt.padding + prompt.tokens for prompt in prompts], np.int64)]
+        begun = list(zip(prompts, texts, strict=True))
+        parts = []
         with self._engine.turn() as batch:
-            if streamer is not None:
-                streamer.put(as_given(parts[0].copy()))
-            for column in _columns(batch, texts, settings.padding_token):
-                parts.append(column)
+            columns = _columns(batch, texts, settings.padding_token)
+            # A language is detected on the way to the first token, and belongs to the prompt.
+            first = list(islice(columns, 1 if any(text.blank for text in texts) else 0))
+            rows = [prompt.padding + text.tokens[: len(prompt.tokens)] for prompt, text in begun]
+            for part in chain([np.array(rows, np.int64)], first, columns):
+                parts.append(part)
                 if streamer is not None:
-                    streamer.put(as_given(column.copy()))
+                    streamer.put(as_given(part.copy()))
         if streamer is not None:
             streamer.end()
+        if isinstance(settings, SpeechSettings):
+            new_tokens = [text.tokens[len(prompt.tokens) :] for prompt, text in begun]
+            return as_given(transcripts(new_tokens, settings))
         return as_given(np.column_stack(parts))
 
     def report(self, prompt_length: int | None = None) -> GenerationReport:
@@ -210,12 +215,6 @@ class Generator:
             "A Generator cannot be pickled or copied, since it holds a device. Write it with "
             "save(), and open that file with Generator.load."
         )
-
-    def _prompts(self, tensors: Mapping[str, Any], settings: Settings) -> list[Prompt]:
-        compiled = self._engine.compiled
-        has_encoder = len(compiled.executable.entries) > 1
-        read = encoder_decoder_prompts if has_encoder else decoder_prompts
-        return read(tensors, settings, compiled.vocabulary_size)
 
 
 def _sizes(batch_size: Any, chunk_size: Any, max_length: Any) -> Sizes:

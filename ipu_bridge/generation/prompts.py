@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,7 @@ class Prompt:
     tokens: list[int]
     padding: list[int] = field(default_factory=list)  # the masked tokens before them
     encoder_inputs: Mapping[str, Array] = field(default_factory=dict)  # without a batch axis
+    languages: Sequence[int] = ()  # if any, the model's choice of these replaces the second token
 
 
 def decoder_prompts(
@@ -47,39 +48,57 @@ def decoder_prompts(
 def encoder_decoder_prompts(
     tensors: Mapping[str, Any], settings: Settings, vocabulary_size: int
 ) -> list[Prompt]:
-    """The prompts of a model whose encoder reads tokens or features."""
-    main = "input_features" if "input_features" in tensors else "input_ids"
+    """The prompts of a model whose encoder reads tokens."""
+    texts = encoder_inputs(tensors, "input_ids", vocabulary_size)
+    start = start_token(settings, vocabulary_size)
+    tensors = {"decoder_input_ids": [[start]] * len(texts), **tensors}
+    return given_beginnings(tensors, texts, vocabulary_size, start)
+
+
+def encoder_inputs(
+    tensors: Mapping[str, Any], main: str, vocabulary_size: int
+) -> list[dict[str, Array]]:
+    """Each row's inputs for an encoder that reads `main`."""
     _refuse_others(tensors, [main, "attention_mask", "decoder_input_ids", "decoder_attention_mask"])
     if main not in tensors:
-        raise InputError("generate needs the encoder's input_ids or input_features.")
-    if main == "input_ids":
-        tokens = _token_rows(main, tensors[main], vocabulary_size)
-        inputs = {main: tokens, "attention_mask": _given_mask(tensors, "attention_mask", tokens)}
-    else:  # a mask of frames only serves timestamps and long recordings
-        inputs = {main: _feature_rows(tensors[main])}
-    beginnings = _decoder_beginnings(tensors, len(inputs[main]), settings, vocabulary_size)
-    return [
-        Prompt(begun.tokens, begun.padding, {name: rows[row] for name, rows in inputs.items()})
-        for row, begun in enumerate(beginnings)
-    ]
+        raise InputError(f"generate needs the encoder's {main}.")
+    if main == "input_features":  # a mask of frames only serves timestamps and long recordings
+        return [{main: row} for row in _feature_rows(tensors[main])]
+    tokens = _token_rows(main, tensors[main], vocabulary_size)
+    masks = _given_mask(tensors, "attention_mask", tokens)
+    return [{main: row, "attention_mask": mask} for row, mask in zip(tokens, masks, strict=True)]
 
 
-def _decoder_beginnings(
-    tensors: Mapping[str, Any], rows: int, settings: Settings, vocabulary_size: int
-) -> list[Prompt]:
+def start_token(settings: Settings, vocabulary_size: int) -> int:
     start = settings.decoder_start_token_id
     start = settings.bos_token_id if start is None else start
     if start is None:
         raise InputError("The model names no token to begin with. Pass decoder_start_token_id.")
-    starts = _token_rows("decoder_start_token_id", [[start]] * rows, vocabulary_size)
+    return int(_token_rows("decoder_start_token_id", [start], vocabulary_size).item())
+
+
+def given_beginnings(
+    tensors: Mapping[str, Any],
+    inputs: Sequence[Mapping[str, Array]],
+    vocabulary_size: int,
+    start: int | None = None,
+) -> list[Prompt]:
+    """The prompts in decoder_input_ids. `start` is put before them if none begins with it."""
     name = "decoder_input_ids"
-    tokens = _token_rows(name, tensors.get(name, starts), vocabulary_size)
-    if len(tokens) != rows:
-        raise InputError(f"{name} has {len(tokens)} rows, but the encoder's input has {rows}.")
+    tokens = _token_rows(name, tensors[name], vocabulary_size)
+    if len(tokens) != len(inputs):
+        raise InputError(
+            f"{name} has {len(tokens)} rows, but the encoder's input has {len(inputs)}."
+        )
     mask = _given_mask(tensors, "decoder_attention_mask", tokens)
-    if (tokens[:, 0] != start).all():
-        tokens, mask = np.hstack([starts, tokens]), np.hstack([np.ones_like(starts), mask])
-    return _left_padded(name, tokens, mask)
+    if start is not None and (tokens[:, 0] != start).all():
+        tokens, mask = np.insert(tokens, 0, start, axis=1), np.insert(mask, 0, 1, axis=1)
+    if not mask.all():  # models differ in whether such padding takes up positions
+        raise InputError(
+            "generate does not support padding in decoder_input_ids. "
+            "Give beginnings of different lengths in separate calls."
+        )
+    return [Prompt(row, [], own) for row, own in zip(tokens.tolist(), inputs, strict=True)]
 
 
 def _refuse_others(tensors: Mapping[str, Any], taken: list[str]) -> None:
@@ -125,6 +144,8 @@ def _feature_rows(given: Any) -> Array:
             "input_features must be numbers of the shape (rows, features, frames); "
             f"got {features.dtype.name} of the shape {features.shape}."
         )
+    if not np.isfinite(features).all():
+        raise InputError("input_features holds NaN or infinity. Check the recording.")
     return features
 
 

@@ -48,7 +48,7 @@ class Sampler:
     def from_candidates(self, logits: Array, tokens: Array) -> int | None:
         order = np.argsort(tokens)  # ties and draws go by token, as among all the logits
         logits, tokens = logits[order].astype(F32), tokens[order]
-        _require_numbers(logits)
+        require_numbers(logits)
         if self._forced():
             return self._forced_token()
         scores = self._scores(logits, tokens)
@@ -58,7 +58,7 @@ class Sampler:
         return self._pick(scores, tokens)
 
     def from_logits(self, logits: Array) -> int:
-        _require_numbers(logits)
+        require_numbers(logits)
         if self._forced():
             return self._forced_token()
         tokens = np.arange(len(logits))
@@ -177,7 +177,7 @@ class Sampler:
         return np.random.default_rng([*self._seed, self._length - self._prompt_length]).random()
 
 
-def _require_numbers(logits: Array) -> None:
+def require_numbers(logits: Array) -> None:
     if not logits.max() < np.inf:  # NaN fails this too
         raise StoppedOnData(
             "The model's logits are NaN or infinite, so no token can be chosen. If the precision "

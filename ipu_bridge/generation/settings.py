@@ -82,6 +82,10 @@ class Settings:
             return self.eos_token_id[0]
         return self.pad_token_id
 
+    def total_length(self, prompt_length: int) -> int | None:
+        """The most tokens that max_length allows a text, its prompt included."""
+        return self.max_length
+
 
 _DECLARED = {declared.name: declared.metadata for declared in fields(Settings)}
 _TRANSFORMERS_DEFAULTS = {"top_k": 50}
@@ -125,9 +129,9 @@ def settings_for(
         close = difflib.get_close_matches(name, _DECLARED, n=1, cutoff=0.8)
         way_out = f"Did you mean {close[0]}?" if close else f"It takes {', '.join(_DECLARED)}."
         raise OptionError(f"generate does not support the argument {name!r}. {way_out}")
-    given = {**_entries(generation_config), **arguments}
+    given = {**config_entries(generation_config), **arguments}
     values = {}
-    for name, value in {**_TRANSFORMERS_DEFAULTS, **_entries(model_config), **given}.items():
+    for name, value in {**_TRANSFORMERS_DEFAULTS, **config_entries(model_config), **given}.items():
         label = name if name in given else f"{name} in the model's generation_config"
         if value is None:
             continue
@@ -153,7 +157,7 @@ def settings_for(
     return settings
 
 
-def _entries(config: Any) -> dict[str, Any]:
+def config_entries(config: Any) -> dict[str, Any]:
     """What a config sets. It leaves a setting open with None."""
     if config is None:
         return {}

@@ -60,6 +60,8 @@ def random_arguments(rng):
             "min_p": float(rng.choice([0.001, 0.1, 1])),
         }
     chosen = {name: value for name, value in possible.items() if rng.random() < 0.45}
+    if {"top_p", "forced_eos_token_id"} <= chosen.keys():
+        chosen["forced_eos_token_id"] = forced_eos  # two would tie, and torch's sort is not stable
     return chosen | {"do_sample": do_sample}
 
 

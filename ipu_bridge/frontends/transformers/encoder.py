@@ -85,6 +85,13 @@ class AttendingStep(DecoderStep):
             return tuple(self._plain_step(*tensors[: -self._count]))
 
 
+def language_codes() -> dict[str, str]:
+    """The code of each language that Whisper knows, by its name in English."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE  # slow to import
+
+    return dict(TO_LANGUAGE_CODE)
+
+
 def checked_attending_step(
     encoder: EncoderPass, max_length: int, rows: int, chunk_size: int, candidates: int
 ) -> tuple[AttendingStep, dict[str, Any]]:
