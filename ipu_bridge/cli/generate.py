@@ -145,12 +145,13 @@ def _is_saved(path: Path) -> bool:
 def _generate(
     generator: Generator, prompt: str, settings: dict[str, Any], arguments: argparse.Namespace
 ) -> dict[str, Any]:
-    compiled, tokenizer = generator._engine.compiled, generator.tokenizer
+    compiled = generator._engine.compiled
     if compiled.reads_features:
         raise InputError(
             f"{arguments.model} reads speech, and not a prompt. In Python, give its "
             "input_features to Generator.generate."
         )
+    tokenizer = generator.tokenizer
     is_chat = arguments.system is not None or (tokenizer.has_chat_template and not arguments.raw)
     if is_chat:
         turns = _given(arguments, ["system"]) | {"user": prompt}

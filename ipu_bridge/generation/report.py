@@ -10,10 +10,10 @@ from ipu_bridge.base.checks import whole
 from ipu_bridge.dialect.values import dims, dtype
 from ipu_bridge.generation.compiled import CompiledGenerator
 from ipu_bridge.generation.decoder import STEP
+from ipu_bridge.generation.encoder import ENCODE
 from ipu_bridge.planner.report import Report, text
 from ipu_bridge.planner.targets import TARGETS
 
-ENCODE = "encode"
 _USUAL_PROMPT_LENGTH = 32
 _FIGURES = (
     "fits", "num_ipus", "batch_size", "max_length", "prompt_length", "tokens_per_second",

@@ -16,6 +16,7 @@ import ipu_bridge
 from ipu_bridge import Error, FileError, Generator, OptionError
 from ipu_bridge.frontends.transformers.pretrained import open_pretrained
 from tests.generation import vocabularies
+from tests.generation.encoder_models import tiny_translator
 from tests.generation.models import tiny_llama, tiny_model
 from tests.generation.stored import FILE, PROMPTS, RECORD
 from tests.support import parse
@@ -61,6 +62,33 @@ def test_a_stored_generator_gives_transformers_text_without_torch():
     assert greedy == EXPECTED
     assert len(sampled_chat["tokens"]) == 2
     assert report["cache_bytes"] == Generator.load(FILE).report().cache_bytes
+
+
+def test_a_saved_encoder_decoder_translates_without_torch(tmp_path):
+    model, tokenizer = tiny_translator("t5", num_layers=1), vocabularies.metaspace()
+    path = str(tmp_path / "t5.ipub")
+    with Generator(model, 12, 2, tokenizer=tokenizer) as generator:
+        generator.save(path)
+    program = f"""
+        from ipu_bridge.cli import main
+        generator = ipu_bridge.Generator.load({path!r})
+        tokens = generator.generate(**generator.tokenizer({PROMPTS!r}), max_new_tokens=11)
+        print("[", tokens.tolist(), ",", json.dumps(generator.report().to_json()), ",")
+        main(["generate", {path!r}, {PROMPTS[0]!r}, "--raw", "--json"])
+        print("]")
+    """
+    tokens, report, command = printed_without_torch(program)
+    inputs = tokenizer(PROMPTS, padding=True, padding_side="right", return_tensors="pt")
+    assert tokens == model.generate(**inputs, max_new_tokens=11).tolist()
+    alone = model.generate(inputs.input_ids[:1], max_new_tokens=11)[0, 1:]
+    assert command["tokens"] == alone.tolist()
+    assert command["text"] == tokenizer.decode(alone, skip_special_tokens=True)
+
+    rows, length, heads, width = 2, 12, 4, 8
+    keys, padding = rows * heads * length * width * 4, rows * length * 4
+    assert report["cache_bytes"] == 4 * keys + padding  # its own, the encoder's, and their values
+    parts = report["encoder"]["latency_s"], report["reload_s"], report["step"]["latency_s"]
+    assert report["time_to_first_token_s"] == pytest.approx(sum(parts))
 
 
 def test_a_file_holds_nothing_of_earlier_texts(tmp_path):
