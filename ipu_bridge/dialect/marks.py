@@ -83,6 +83,8 @@ FULL_PRECISION = Mark[ir.Node, bool]("full_precision")
 GLOBAL_STATISTICS = Mark[ir.Node, bool]("global_statistics")
 # A Gather whose source, such as an embedding, refuses negative indices where ONNX wraps them.
 REFUSES_NEGATIVES = Mark[ir.Node, bool]("refuses_negatives")
+# A TopK whose source, unlike ONNX, promises nothing about which of equal elements comes first.
+ANY_ORDER_OF_TIES = Mark[ir.Node, bool]("any_order_of_ties")
 # An initializer that the format itself calls a parameter.
 PARAMETER = Mark[ir.Value, Literal["learnt", "frozen"]]("parameter")
 # A value inside the translation of one source operator, which the user has no name for.

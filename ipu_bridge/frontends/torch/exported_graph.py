@@ -120,3 +120,10 @@ def mark_strict_lookups(graph: ir.Graph) -> None:
     for node in graph.all_nodes():
         if node.op_type == "Gather" and any(comes_from(node, name) for name in _STRICT_LOOKUPS):
             marks.REFUSES_NEGATIVES.set(node, True)
+
+
+def mark_unordered_ties(graph: ir.Graph) -> None:
+    """torch.topk may give equal elements in any order. A sort is exported as TopK too."""
+    for node in graph.all_nodes():
+        if node.op_type == "TopK" and comes_from(node, "aten.topk"):
+            marks.ANY_ORDER_OF_TIES.set(node, True)

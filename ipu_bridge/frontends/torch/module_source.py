@@ -22,6 +22,7 @@ from ipu_bridge.frontends.torch.eager_module import EagerModule
 from ipu_bridge.frontends.torch.export_forms import export_forms
 from ipu_bridge.frontends.torch.exported_graph import (
     mark_strict_lookups,
+    mark_unordered_ties,
     name_tensors,
     read_and_run,
 )
@@ -83,6 +84,7 @@ class ModuleSource(LiveSource):
         mark_scopes(model.graph, exported.exported_program)
         name_tensors(model.graph, list(examples), eager.model)
         mark_strict_lookups(model.graph)
+        mark_unordered_ties(model.graph)
         return model
 
     def _compare(

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import BOOL, F16, F32, F64, I32, DType
+from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.builder import Builder, wrap_axis
 from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal
@@ -110,12 +111,14 @@ def top_k(
 ) -> tuple[ir.Value, ...]:
     """Without `sorted` any order will do, so the results are always sorted.
 
-    PopART's TopK gives equal elements in any order, so it serves only where that cannot show.
+    PopART's TopK gives equal elements in any order, so it serves only where that cannot show,
+    or where the source promises no order.
     """
     axis, count = wrap_axis(axis, rank(x)), g.number(k, "k")
     if not 0 <= count <= dims(x)[axis]:
         raise Refusal(f"k = {count} does not fit axis {axis} of {dims(x)}")
-    if not g.wants(1) and not g.training:
+    order_shows = g.wants(1) and not marks.ANY_ORDER_OF_TIES.is_on(g.node)
+    if not order_shows and not g.training:
         return tuple(g.multi("TopK", x, [count], axis=axis, largest=largest))
     results = g.multi("Sort", x, axis=axis, descending=largest, stable=1)
     return tuple(g.slice(y, {axis: slice(count)}) for y in results)
