@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ipu_bridge.dialect.loops import body_of, carried_pairs, most_trips
 from ipu_bridge.dialect.operators import OPERATORS, KernelKind
+from ipu_bridge.dialect.state_updates import writes_whole_rows
 from ipu_bridge.dialect.values import attributes, dims, dtype, operands
 
 
@@ -155,6 +156,14 @@ def forward_kernels(node: ir.Node) -> list[Kernel]:
         case KernelKind.SCATTER:
             return [Lookup(size(inputs[1]), size(y), itemsize, is_update=True)]
     raise NotImplementedError(f"The planner has no cost for {node.op_type}, of kind {kind}.")
+
+
+def cache_write_kernels(scatter: ir.Node) -> list[Kernel]:
+    """PopART copies the cache, writes into the copy, and copies that back."""
+    cache, indices, _ = operands(scatter)
+    width = dims(cache)[-1] if writes_whole_rows(scatter) else 1
+    row_bytes, copy = width * dtype(cache).itemsize, _map("Copy", cache, cache)
+    return [copy, Lookup(size(indices) // width, size(cache) // width, row_bytes, True), copy]
 
 
 def backward_kernels(node: ir.Node, wanted: Collection[int]) -> list[Kernel]:

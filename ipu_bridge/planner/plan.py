@@ -14,6 +14,7 @@ from ipu_bridge.base.options import Options
 from ipu_bridge.dialect.loops import bodies_in
 from ipu_bridge.dialect.operators import PRODUCTS
 from ipu_bridge.dialect.values import dims, origins
+from ipu_bridge.planner.affinity import repeat_shared_constants
 from ipu_bridge.planner.constants import Constants, fitted_constants, measured_errors
 from ipu_bridge.planner.costs import CostModel
 from ipu_bridge.planner.kernels import Map, Reduction, nbytes
@@ -57,15 +58,16 @@ class Plan:
         steps = Steps(graph, backward, self._state)
         if backward is None:  # a backward pass mirrors the graph's order, which must then stay
             steps.forward = schedule(steps.forward, steps.outputs)
-        sharding = Sharding(steps, self._model, load)
         self._in_flight = load.accumulation if load else options.batches_per_step
         # With state, a micro-batch cannot start before the previous one has ended.
         may_pipeline = options.pipelining and self._in_flight > 1 and not self._state
+        sharding = Sharding(steps, self._model, load, may_pipeline)
         if options.split_at:
             cuts = sharding.cuts_before(options.split_at)
-            self.stages = sharding.stages(cuts, may_pipeline)
+            self.stages = sharding.stages(cuts)
         else:
-            cuts, self.stages = sharding.choose(options.num_ipus, may_pipeline)
+            cuts, self.stages = sharding.choose(options.num_ipus)
+        self._ipus = sharding.ipus(cuts)
         # PopART needs a micro-batch for every stage, and training adds the backward stages.
         depth = 2 * len(self.stages) - 1 if load else len(self.stages)
         self._depth = depth if may_pipeline and 1 < depth <= self._in_flight else 1
@@ -73,20 +75,22 @@ class Plan:
 
     def place(self) -> None:
         """Write the plan as PopART's node attributes, with the nodes in the planned order."""
-        order = []
-        for index, stage in enumerate(self.stages):
-            for node in (step.node for step in stage.steps if not step.is_backward):
-                order.append(node)
-                for each in (node, *(inner for body in bodies_in(node) for inner in body)):
-                    self._annotate(each, index)
+        order, ipus = list(self._ipus), list(self._ipus.values())
+        only_forwards = ipus == sorted(ipus)  # as the data in a pipeline goes
+        for node, ipu in self._ipus.items():
+            for each in (node, *(inner for body in bodies_in(node) for inner in body)):
+                self._annotate(each, ipu, only_forwards)
         if order != list(self._graph):
             self._graph.extend(order)  # a node that is already in the graph moves
+        if len(self.stages) > 1 and self._load is None:
+            repeat_shared_constants(self._graph, self._ipus)
 
-    def _annotate(self, node: ir.Node, ipu: int) -> None:
+    def _annotate(self, node: ir.Node, ipu: int, with_stage: bool) -> None:
         options = self.options
         if len(self.stages) > 1:
             node.attributes.add(ir.AttrInt64("__ipu_number", ipu))
-            node.attributes.add(ir.AttrInt64("__pipeline_stage", ipu))
+            if with_stage:
+                node.attributes.add(ir.AttrInt64("__pipeline_stage", ipu))
         if node.op_type in PRODUCTS:
             if options.partials != Options.partials:
                 node.attributes.add(ir.AttrString("__partials_type", options.partials))

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 import difflib
 import itertools
 from collections.abc import Sequence
 
+import onnx_ir as ir
+
 from ipu_bridge.base.options import MAX_IPUS
 from ipu_bridge.dialect.values import origins, source_names
 from ipu_bridge.errors import OptionError
+from ipu_bridge.planner.affinity import dividing_state, followers
 from ipu_bridge.planner.costs import CostModel
 from ipu_bridge.planner.liveness import lifetimes, live_bytes
 from ipu_bridge.planner.partition import Chain, balanced_cuts, fewest_stages, tightest_reach
@@ -22,12 +26,18 @@ _RETRIES = 4
 class Sharding:
     """Cuts the steps of a graph into stages, one for each IPU.
 
-    A cut is the position, among the forward steps, of the first step of a stage.
+    A cut is the position, among the forward steps, of the first step of a stage. Outside a
+    pipeline and training, some steps follow another to its stage: see `affinity`.
     """
 
-    def __init__(self, steps: Steps, model: CostModel, load: TrainingLoad | None) -> None:
-        self._steps, self._model, self._load = steps, model, load
+    def __init__(
+        self, steps: Steps, model: CostModel, load: TrainingLoad | None, pipelined: bool
+    ) -> None:
+        self._steps, self._model, self._load, self._pipelined = steps, model, load, pipelined
         forward = steps.forward
+        self._leaders = {} if load or pipelined else followers(steps)
+        # The positions of the steps that the cuts are chosen among.
+        self._free = [index for index, step in enumerate(forward) if step not in self._leaders]
         spans = lifetimes(forward, steps.outputs, steps.state)
         self._live = live_bytes(spans, len(forward))
         ending = [0] * (len(forward) + 1)
@@ -40,11 +50,17 @@ class Sharding:
             for live, ends in zip(self._live, ending, strict=False)
         ]
 
-    def stages(self, cuts: Sequence[int], pipelined: bool = True) -> list[Stage]:
-        forward, edges = self._steps.forward, [0, *cuts, len(self._steps.forward)]
-        groups = [forward[start:end] for start, end in itertools.pairwise(edges)]
-        home = {step.node: index for index, group in enumerate(groups) for step in group}
-        for step in self._steps.backward:
+    def ipus(self, cuts: Sequence[int]) -> dict[ir.Node, int]:
+        """The IPU of each node, in the order that they run."""
+        in_order = {s.node: bisect.bisect(cuts, i) for i, s in enumerate(self._steps.forward)}
+        moved = in_order | {step.node: in_order[to.node] for step, to in self._leaders.items()}
+        # The user's cuts can give an IPU only followers, and it then keeps them.
+        return moved if len(set(moved.values())) > len(cuts) else in_order
+
+    def stages(self, cuts: Sequence[int]) -> list[Stage]:
+        groups: list[list[Step]] = [[] for _ in range(len(cuts) + 1)]
+        home, pipelined = self.ipus(cuts), self._pipelined
+        for step in (*self._steps.forward, *self._steps.backward):
             groups[home[step.node]].append(step)
         writer = {b: i for i, group in enumerate(groups) for step in group for b in step.writes}
         leaving = [
@@ -70,12 +86,16 @@ class Sharding:
         """The cycles that each stage spends on transfers between IPUs, per micro-batch.
 
         A stage hands its results to the next. It also sends its state to every other stage that
-        reads it, and receives the new state if another stage computes that.
+        reads it, and receives the new state if another stage computes that. A lookup that has
+        followed its table there sends its result back.
         """
         cycles: list[float] = [*(self.handover_cycles[cut - 1] for cut in cuts), 0]
+        home = self.ipus(cuts)
+        for index, step in enumerate(self._steps.forward):
+            if step.kernels and home[step.node] != bisect.bisect(cuts, index):
+                cycles[home[step.node]] += self._transfer_cycles(step.writes[0])
         if not self._steps.state:
             return cycles
-        target, phase = self._model.target, self._model.constants.phase
         readers = self._state_readers([stage.steps for stage in stages])
         source = {
             buffer: index
@@ -87,9 +107,12 @@ class Sharding:
                 transfers = len(readers[buffer][1:])
                 if source.get(self._steps.state[buffer], index) != index:
                     transfers += 1
-                seconds = buffer.size / target.link_bytes_per_second
-                cycles[index] += transfers * (seconds * target.hertz + 2 * phase)
+                cycles[index] += transfers * self._transfer_cycles(buffer)
         return cycles
+
+    def _transfer_cycles(self, buffer: Buffer) -> float:
+        target, phase = self._model.target, self._model.constants.phase
+        return buffer.size / target.link_bytes_per_second * target.hertz + 2 * phase
 
     def _state_readers(self, groups: Sequence[Sequence[Step]]) -> dict[Buffer, list[int]]:
         """The stages that read each buffer of state, in order. It lives on the first."""
@@ -101,9 +124,9 @@ class Sharding:
             for buffer in self._steps.state
         }
 
-    def choose(self, num_ipus: int | str, pipelined: bool) -> tuple[list[int], list[Stage]]:
+    def choose(self, num_ipus: int | str) -> tuple[list[int], list[Stage]]:
         """The cuts and stages that balance `num_ipus` IPUs, or for "auto" the fewest that fit."""
-        steps = len(self._steps.forward)
+        steps = len(self._free)
         if num_ipus in (1, "auto") or steps < 2:
             whole = self.stages([])
             if num_ipus == 1 or steps < 2 or self._fullest(whole) <= 1:
@@ -115,8 +138,8 @@ class Sharding:
             needed = fewest_stages(chain.reach(max(capacity, floor))) or 1
             count = min(needed if isinstance(num_ipus, str) else num_ipus, MAX_IPUS, steps)
             cuts = balanced_cuts(chain, tightest_reach(chain, count, max(capacity, floor)), count)
-            stages = self.stages(cuts, pipelined)
-            attempts.append((fullest := self._fullest(stages), cuts, stages))
+            stages = self.stages(positions := [self._free[cut] for cut in cuts])
+            attempts.append((fullest := self._fullest(stages), positions, stages))
             if fullest <= 1 or capacity <= floor or needed > count:
                 break
             edges = itertools.pairwise([0, *cuts, steps])
@@ -147,13 +170,14 @@ class Sharding:
         return float(max(peaks) / self._model.target.tile_bytes)
 
     def _chain(self) -> Chain:
-        """The cycles and memory of each forward step, with those of its backward steps added."""
+        """The cycles and memory of each step that follows no other, and of its backward steps."""
         model, load, tiles = self._model, self._load, self._model.target.tiles
         together: dict[object, list[Step]] = {step.node: [step] for step in self._steps.forward}
         for step in self._steps.backward:
             together[step.node].append(step)
         cycles, resident, transient, scale = [], [], [], 1 + model.constants.imbalance
-        for (first, *rest), live in zip(together.values(), self._live, strict=True):
+        for index in self._free:
+            (first, *rest), live = together[self._steps.forward[index].node], self._live[index]
             cost = model.of_all(kernel for step in (first, *rest) for kernel in step.kernels)
             held = {key: size * tiles for s in (first, *rest) for key, size in code_bytes(s, model)}
             for buffer in (b for step in (first, *rest) for b in step.reads):
@@ -172,4 +196,11 @@ class Sharding:
                     + cost.temporary_bytes * tiles * (1 + model.constants.temporary_imbalance)
                 )
             )
-        return Chain(cycles, self.handover_cycles, resident, transient)
+        return Chain(cycles, self._cut_costs(sum(cycles)), resident, transient)
+
+    def _cut_costs(self, total_cycles: int) -> list[int]:
+        """A cut between the readers of a cache costs so much that only memory can force it."""
+        forward, avoided = self._steps.forward, dividing_state(self._steps)
+        lasts = [end - 1 for end in (*self._free[1:], len(forward))]
+        penalty = total_cycles + max(self.handover_cycles)
+        return [self.handover_cycles[i] + penalty * (forward[i] in avoided) for i in lasts]

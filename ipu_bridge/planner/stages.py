@@ -186,7 +186,7 @@ class Stage:
             k for step in self.steps for k in distinct(step.kernels) if isinstance(k, Product)
         )
         interleaved = [model.of(kernel).temporary_bytes * _INTERLEAVED_SHARE for kernel in products]
-        copies = [Map("Copy", buffer.size // 4, 2 * buffer.size) for buffer in self.state]
+        copies = [Map("Copy", b.size // 4, 2 * b.size) for b in self.state if b.is_replaced]
         cycles = sum(cost.cycles * count for cost, count in zip(costs, repeats, strict=True))
         return Estimate(
             costs,

@@ -11,12 +11,14 @@ from ipu_bridge.autodiff.backward import Backward, Part
 from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.loops import bodies_in, body_of
 from ipu_bridge.dialect.operators import OPERATORS, STATIC_FLOATS, STATIC_INTS, KernelKind
+from ipu_bridge.dialect.state_updates import cache_write
 from ipu_bridge.dialect.values import is_trainable, operands
 from ipu_bridge.planner.kernels import (
     CELLS,
     Kernel,
     Map,
     backward_kernels,
+    cache_write_kernels,
     forward_kernels,
     nbytes,
     size,
@@ -31,6 +33,7 @@ class Buffer:
     size: int
     is_weight: bool = False
     is_trainable: bool = False
+    is_replaced: bool = False  # it is state that a copy overwrites after each micro-batch
 
 
 @dataclass(eq=False, slots=True)
@@ -56,10 +59,14 @@ class Steps:
     ) -> None:
         self._buffers: dict[ir.Value, Buffer] = {}
         self.inputs = [self._buffer(value) for value in graph.inputs]
-        self.forward = [self._step(node, node, forward_kernels(node)) for node in graph]
+        state = state or {}
+        caches = {} if backward else {cache_write(old, new): old for old, new in state.items()}
+        self.forward = [self._forward(node, caches.get(node)) for node in graph]
         self.outputs = [self._buffer(value) for value in graph.outputs]
-        # Each buffer of state, with the buffer that is copied into it after a micro-batch.
-        self.state = {self._buffer(old): self._buffer(new) for old, new in (state or {}).items()}
+        # Each buffer of state, with the buffer that holds its next value.
+        self.state = {self._buffer(old): self._buffer(new) for old, new in state.items()}
+        for old, new in self.state.items():
+            old.is_replaced = new is not old or backward is not None
         self.backward: list[Step] = []
         if backward is not None:
             self._add_backward(backward)
@@ -77,6 +84,14 @@ class Steps:
 
     def _read(self, values: Iterable[ir.Value]) -> list[Buffer]:
         return list(dict.fromkeys(map(self._buffer, values)))
+
+    def _forward(self, node: ir.Node, cache: ir.Value | None) -> Step:
+        """A write to a cache has its own result only while it runs. Later steps read the cache."""
+        if cache is None:
+            return self._step(node, node, forward_kernels(node))
+        step = self._step(node, node, cache_write_kernels(node))
+        self._buffers[node.outputs[0]] = self._buffer(cache)
+        return step
 
     def _step(self, node: ir.Node, owner: ir.Node, kernels: Sequence[Kernel]) -> Step:
         operator = OPERATORS[node.op_type]

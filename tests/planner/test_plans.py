@@ -137,6 +137,40 @@ def test_a_weight_too_big_for_one_ipu_is_serialised(text, x, small_ipus):
     assert found.num_ipus > 1
 
 
+def tied(rows, width):
+    text = """g (int64[3] x) => (y) {
+        e = Gather(table, x) a = MatMul(e, v) b = Tanh(a) c = MatMul(b, w) d = Tanh(c)
+        y = Gemm<transB = 1>(d, table)
+    }"""
+    v, w = (normal(width, width, seed=seed) / width**0.5 for seed in (1, 2))
+    return parse(text, table=normal(rows, width), v=v, w=w), 4 * width * (rows + 2 * width)
+
+
+@pytest.mark.parametrize("rows", [500, 3000], ids=["whole", "in pieces"])
+def test_tied_embeddings_are_held_once(rows, small_ipus):
+    (source, weight_bytes), tokens = tied(rows, 100), np.array([rows - 1, 0, rows // 2])
+    model = assert_matches(source, {"x": tokens}, num_ipus=2 if rows == 500 else "auto")
+    found = model.report()
+    assert found.fits
+    assert found.num_ipus > 1
+    assert sum(ipu.weight_bytes for ipu in found.ipus) == pytest.approx(weight_bytes, abs=200)
+    for outside in (rows, -rows - 1):
+        with pytest.raises(ipu_bridge.InputError, match="outside its axis"):
+            model(np.array([0, outside, 1]))
+
+
+def test_in_a_pipeline_tied_embeddings_do_not_cross_a_link():
+    source, weight_bytes = tied(500, 100)
+    model = ipu_bridge.compile(source, num_ipus=2, batches_per_step=4)
+    assert model.report().pipelined
+    assert sum(i.weight_bytes for i in model.report().ipus) >= weight_bytes + 4 * 500 * 100
+    for value in lowered_graph(model).initializers.values():
+        ipus = {node.attributes["__ipu_number"].value for node in value.consumers()}
+        assert len(ipus) == 1 or value.const_value.nbytes < 100
+    tokens = np.arange(12)
+    assert_close(model(tokens)[:3], ipu_bridge.compile(source)(tokens[:3]))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_sharding_a_branching_graph_changes_no_result(seed):
     rng, lines = np.random.default_rng(seed), []

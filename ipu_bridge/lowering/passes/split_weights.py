@@ -7,6 +7,7 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.operators import MATRIX_PRODUCTS
 from ipu_bridge.dialect.rewrite import rewrite
@@ -18,9 +19,11 @@ _PIECES_PER_LIMIT = 3  # smaller pieces pack better, and leave room for their te
 def split_large_weights(graph: ir.Graph, limit: int) -> None:
     """Split the weights of more than `limit` bytes.
 
-    Each piece gives whole columns or rows of the result, so no sum changes its order.
+    Each piece gives whole columns or rows of the result, so no sum changes its order. Tied
+    embeddings are split by rows for both of their uses, which then share the pieces.
     """
-    rewrite(graph, functools.partial(_in_pieces, limit))
+    tied = {operands(node)[1] for node in graph if attributes(node).get("transB")}
+    rewrite(graph, functools.partial(_in_pieces, limit, tied))
 
 
 def _ways_to_split(node: ir.Node) -> list[tuple[int, int, int]]:
@@ -36,19 +39,49 @@ def _ways_to_split(node: ir.Node) -> list[tuple[int, int, int]]:
     return []
 
 
-def _in_pieces(limit: int, g: Builder, node: ir.Node) -> ir.Value | None:
+def _spans(weight: Array, axis: int, limit: int) -> list[slice]:
+    count = min(weight.shape[axis], -(-weight.nbytes * _PIECES_PER_LIMIT // limit))
+    edges = np.linspace(0, weight.shape[axis], count + 1, dtype=int).tolist()
+    return list(map(slice, edges, edges[1:]))
+
+
+def _piece(g: Builder, weight: ir.Value, axis: int, span: slice) -> ir.Value:
+    piece = g.slice(weight, {axis: span})
+    piece.name = f"{weight.name or 'weight'}[{span.start}:{span.stop}]"
+    return piece
+
+
+def _looked_up_in_turn(g: Builder, node: ir.Node, spans: list[slice]) -> ir.Value:
+    """Every piece is read, and the row is taken from the piece that has it.
+
+    The first and the last piece are given any index outside the table, so that it is still refused.
+    """
+    table, indices = operands(node)
+    rows = None
+    for span in spans:
+        own, is_earlier = g.sub(indices, span.start), g.op("Less", indices, span.start)
+        if span is not spans[0]:
+            own = g.where(is_earlier, 0, own)
+        if span is not spans[-1]:
+            own = g.where(g.op("Less", indices, span.stop), own, 0)
+        found = g.gather(_piece(g, table, 0, span), own, 0)
+        rows = found if rows is None else g.where(g.unsqueeze(is_earlier, [-1]), rows, found)
+    assert rows is not None
+    return rows
+
+
+def _in_pieces(limit: int, tied: set[ir.Value], g: Builder, node: ir.Node) -> ir.Value | None:
     for place, axis, result_axis in _ways_to_split(node):
         inputs = operands(node)
         weight = constant(inputs[place])
         if weight is None or weight.nbytes <= limit:
             continue
+        if node.op_type == "Gather" and inputs[0] in tied and attributes(node)["axis"] == 0:
+            return _looked_up_in_turn(g, node, _spans(weight, 0, limit))
         size, pieces = weight.shape[axis], []
-        count = min(size, -(-weight.nbytes * _PIECES_PER_LIMIT // limit))
-        edges = np.linspace(0, size, count + 1, dtype=int).tolist()
-        for span in map(slice, edges, edges[1:]):
+        for span in _spans(weight, axis, limit):
             own = list(inputs)
-            own[place] = g.slice(inputs[place], {axis: span})
-            own[place].name = f"{inputs[place].name or 'weight'}[{span.start}:{span.stop}]"
+            own[place] = _piece(g, inputs[place], axis, span)
             bias_shape = (1, 1, *dims(own[2])) if len(own) == 3 else (1, 1)  # at least rank 2
             if bias_shape[result_axis] == size > 1:
                 own[2] = g.slice(own[2], {result_axis: span})
