@@ -32,6 +32,7 @@ class Settings:
     sharded: bool
     pipelining: bool
     constant_weights: bool
+    tied_gather: bool
     partials: str
     cache_path: str
     options: dict[str, list[str]]  # fields of SessionOptions by dotted name, with values as text

@@ -55,7 +55,12 @@ Session::Session(const std::string &model, const std::vector<std::string> &ancho
     training_ = training.get();
     session_ = std::move(training);
   } else {
-    session_ = popart::InferenceSession::createFromOnnxModel(model, flow, device, shapes, options);
+    popart::Patterns patterns;
+    // Otherwise the lookup lays the table out, and the product rearranges all of it in each run.
+    if (settings.tiedGather)
+      patterns.enablePattern("TiedGather", true);
+    session_ = popart::InferenceSession::createFromOnnxModel(model, flow, device, shapes, options,
+                                                             patterns);
   }
   session_->prepareDevice(/*loadEngine=*/false);
 }

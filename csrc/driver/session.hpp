@@ -26,6 +26,7 @@ struct Settings {
   bool sharded = false;
   bool pipelining = false;
   bool constantWeights = true;
+  bool tiedGather = false; // in inference, a table is also the weight of a product
   std::string partials = "float";
   std::string cachePath; // empty for no engine cache
   std::map<std::string, Words> options; // for setOption; they override the other settings

@@ -17,6 +17,7 @@ from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.marks import Origin
 from ipu_bridge.dialect.operators import OPERATORS
 from ipu_bridge.dialect.operators.record import KernelKind
+from ipu_bridge.dialect.state_updates import is_unchanged
 from ipu_bridge.dialect.values import dims, dtype, new_constant, new_value, onnx_code
 from ipu_bridge.errors import OptionError
 from ipu_bridge.frontends.source import Source
@@ -156,7 +157,7 @@ def _as_variable(
     held = dtype(old) if dtype(old) in _HELD_DTYPES else I32
     if dtype(new) != held:  # half precision may have rounded only one of the two
         new = _emit(g, "Cast", [new], held)
-    elif may_alias:
+    elif may_alias and not is_unchanged(old, new):
         # PopART updates variables in any order, so a view of one could be read after it changed.
         # It removes an Identity, but not this.
         one = new_constant(np.ones((), held), f"{old.name}/one")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 
 import onnx_ir as ir
 
@@ -10,7 +11,7 @@ from ipu_bridge.base.dtypes import BOOL, I32, Array
 from ipu_bridge.dialect.operators import GRAPHCORE
 from ipu_bridge.dialect.values import dtype, is_trainable, new_constant, new_value, stored
 from ipu_bridge.executable.executable import Segment, weight_variable
-from ipu_bridge.executable.popart_state import add_variable, add_variable_in_training
+from ipu_bridge.executable.popart_state import Variables, add_variable_in_training
 from ipu_bridge.executable.ports import as_held
 
 
@@ -28,11 +29,11 @@ def popart_model(segment: Segment, variables: Mapping[str, Array]) -> ir.Model:
         _as_constant_node(graph, value)
     for name, value in copy.trained.items():
         value.const_value = ir.Tensor(variables[weight_variable(name)], name=value.name)
-    add = add_variable_in_training if segment.gradients else add_variable
-    for name, (variable, update) in copy.carried.items():
-        graph.inputs.remove(variable)
-        graph.outputs.remove(update)
-        add(graph, variable, update, as_held(variables[name], dtype(variable)))
+    add = partial(add_variable_in_training, graph) if segment.gradients else Variables(graph).add
+    inputs, outputs = len(copy.streamed_inputs), len(copy.streamed_outputs)
+    for name in segment.state:
+        variable, update = graph.inputs.pop(inputs), graph.outputs.pop(outputs)
+        add(variable, update, as_held(variables[name], dtype(variable)))
         model.opset_imports[GRAPHCORE] = 1
     return model
 

@@ -1,19 +1,30 @@
-"""State as PopART's variables, which a copy replaces after each micro-batch."""
+"""State as PopART's variables, which a copy replaces in each micro-batch."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.base.dtypes import F32, I32, Array, Dims, DType
+from ipu_bridge.base.dtypes import BOOL, F32, I32, I64, Array, Dims, DType
 from ipu_bridge.dialect.operators import GRAPHCORE
-from ipu_bridge.dialect.values import dims, dtype, new_constant, new_value, onnx_code
+from ipu_bridge.dialect.rewrite import remove_if_dead
+from ipu_bridge.dialect.state_updates import cache_write, is_unchanged, writes_whole_rows
+from ipu_bridge.dialect.values import (
+    attributes,
+    dims,
+    dtype,
+    new_constant,
+    new_value,
+    onnx_code,
+    operands,
+)
 
 _PLACEMENT = ("__ipu_number", "__pipeline_stage")
-_GRAPHCORE_OPERATORS = ("CopyVarUpdate", "Detach")
+_GRAPHCORE_OPERATORS = ("CopyVarUpdate", "Detach", "ScatterReduce")
 # A training session takes only float variables. So there an int32 is held as its two digits to
 # this base, along a new first axis. Float32 holds both exactly.
 _BASE = 2**16
@@ -29,10 +40,81 @@ def from_digits(digits: Array) -> Array:
     return np.asarray(high * _BASE + low)
 
 
-def add_variable(graph: ir.Graph, variable: ir.Value, update: ir.Value, data: Array) -> None:
-    """Make `variable` an initializer that holds `data`, and that `update` replaces."""
+class Variables:
+    """Adds the variables of a graph that does not train."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._graph = graph
+        self._row_numbers: dict[Hashable, ir.Value] = {}
+
+    def add(self, variable: ir.Value, update: ir.Value, data: Array) -> None:
+        """Make `variable` an initializer that holds `data`, and that `update` replaces."""
+        _hold(self._graph, variable, data)
+        if scatter := cache_write(variable, update):
+            replaced = self._replace_at_once(variable, scatter)
+            self._graph.outputs.append(replaced)  # so that the update does not count as dead
+            _remove_unread(update)
+            _remove_unread(scatter.outputs[0])
+            self._graph.outputs.pop()
+        elif is_unchanged(variable, update):
+            _remove_unread(update)
+        else:
+            _replace_at_the_end(self._graph, variable, update)
+
+    def _replace_at_once(self, variable: ir.Value, scatter: ir.Node) -> ir.Value:
+        """Later nodes read the result of the variable's update, which is the variable itself.
+
+        No scatter of PopART's works in place, and it delays an update that nothing waits for. So
+        every new cache would otherwise stay alive beside the old one, to the end of the step.
+        """
+        g = _Writer(self._graph, f"{variable.name}/new", scatter, is_before=True)
+        x, indices, updates = operands(scatter)
+        # ScatterElements looks up each element on its own, but ScatterReduce refuses a lone index.
+        if writes_whole_rows(scatter) and math.prod(dims(indices)[:-1]) > 1:
+            rows, width = math.prod(dims(x)[:-1]), dims(x)[-1]
+            numbers, table = self._rows_of(g, scatter), g.reshape(x, (rows, width))
+            inputs = [g.reshape(updates, (*dims(numbers), width)), numbers, table]
+            how: dict[str, Any] = {"axis": 0, "axis_size": rows, "reduction": "none"}
+            new = g.op("ScatterReduce", inputs, shape=dims(table), **how)
+        else:
+            new = g.op("ScatterElements", [x, indices, updates], **attributes(scatter))
+        replaced = g.op("CopyVarUpdate", [variable, g.reshape(new, dims(variable))])
+        result, view = scatter.outputs[0], g.reshape(replaced, dims(x))
+        result.replace_all_uses_with(view, replace_graph_outputs=True)
+        view.name = result.name
+        return replaced
+
+    def _rows_of(self, g: _Writer, scatter: ir.Node) -> ir.Value:
+        """The number of each row that is written. An index out of range stays out of range."""
+        (x, indices, _), axis = operands(scatter), attributes(scatter)["axis"]
+        key = (indices, dims(x), axis, scatter.attributes.get_int("__ipu_number"))
+        if (known := self._row_numbers.get(key)) and _comes_before(known.producer(), scatter):
+            return known
+        outer, written = dims(x)[:-1], dims(indices)[:-1]
+        first_column = [g.constant(np.array([n], I64)) for n in (0, 1, len(outer))]
+        positions = g.op("Slice", [indices, *first_column], shape=(*written, 1))
+        positions = g.reshape(positions, (math.prod(written),))
+
+        def with_constant(op_type: str, x: ir.Value, data: Any, element: DType = I32) -> ir.Value:
+            return g.op(op_type, [x, g.constant(np.array(data, I32))], element)
+
+        coordinates = np.indices(written).reshape(len(outer), -1)
+        coordinates[axis] = 0
+        offsets = with_constant("Mul", positions, math.prod(outer[axis + 1 :]))
+        numbers = with_constant("Add", offsets, np.ravel_multi_index(tuple(coordinates), outer))
+        above = with_constant("Greater", positions, -1, BOOL)
+        inside = g.op("And", [above, with_constant("Less", positions, outer[axis], BOOL)])
+        end = g.constant(np.array(math.prod(outer), I32))
+        self._row_numbers[key] = g.op("Where", [inside, numbers, end], I32)
+        return self._row_numbers[key]
+
+
+def _hold(graph: ir.Graph, variable: ir.Value, data: Array) -> None:
     variable.const_value = ir.Tensor(data, name=variable.name)
     graph.register_initializer(variable)
+
+
+def _replace_at_the_end(graph: ir.Graph, variable: ir.Value, update: ir.Value) -> None:
     # The copy must run on the IPU where the variable is first read, which is where it lives.
     home = _Writer(
         graph, f"{variable.name}/new", _first_reader(graph, variable) or update.producer()
@@ -41,7 +123,7 @@ def add_variable(graph: ir.Graph, variable: ir.Value, update: ir.Value, data: Ar
 
 
 def add_variable_in_training(graph: ir.Graph, old: ir.Value, new: ir.Value, data: Array) -> None:
-    """As `add_variable`, in a graph that PopART differentiates."""
+    """As `Variables.add`, in a graph that PopART differentiates."""
     shape, is_integer = dims(old), dtype(old) == I32
     data = as_digits(data) if is_integer else data
     variable = new_value(data.dtype, data.shape, old.name)
@@ -63,7 +145,17 @@ def add_variable_in_training(graph: ir.Graph, old: ir.Value, new: ir.Value, data
             value = before.op("Mul", [value, before.constant(places)])
             value = before.op("ReduceSum", [value], shape=shape, axes=[0], keepdims=0)
         old.replace_all_uses_with(value)
-    add_variable(graph, variable, new, data)
+    _hold(graph, variable, data)
+    _replace_at_the_end(graph, variable, new)
+
+
+def _remove_unread(value: ir.Value) -> None:
+    if node := value.producer():
+        remove_if_dead(node)
+
+
+def _comes_before(node: ir.Node | None, other: ir.Node) -> bool:
+    return next(each for each in other.graph or () if each in (node, other)) is node
 
 
 def _first_reader(graph: ir.Graph, value: ir.Value) -> ir.Node | None:
@@ -97,6 +189,11 @@ class _Writer:
         attrs |= self._placement
         self._add(ir.node(op_type, operands, attrs, domain=domain, outputs=[result]))
         return result
+
+    def reshape(self, x: ir.Value, shape: Dims) -> ir.Value:
+        if dims(x) == shape:
+            return x
+        return self.op("Reshape", [x, self.constant(np.array(shape, I64))], shape=shape)
 
     def constant(self, data: Array) -> ir.Value:
         result = self._value(data.dtype, data.shape)

@@ -107,6 +107,9 @@ class Machine:
         need(self.devices[index].ipus == self.sessions[session].device.ipus, "another target")
         self.sessions[session].device = self.devices[index]
 
+    def set_patterns(self, session, patterns):
+        self.sessions[session].patterns = patterns
+
     def has_info(self, session, name):
         return self.sessions[session].has_info(name)
 

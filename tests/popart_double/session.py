@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.operators import OPERATORS
 from ipu_bridge.dialect.operators.record import KernelKind
 from ipu_bridge.dialect.values import dims, dtype
@@ -27,6 +28,22 @@ def need(condition, message):
         raise ValueError(message)
 
 
+def as_scatter_elements(node):
+    """ScatterReduce without a reduction takes one index for each row of a matrix."""
+    (updates, indices, x), attributes = node.inputs, node.attributes
+    need(attributes["axis"].value == 0 and attributes["axis_size"].value == dims(x)[0], "bad axis")
+    is_vector = dims(updates) == (*dims(indices), dims(x)[1]) and dims(indices) != (1,)
+    need(is_vector, "Partial broadcasting of indices is not currently supported.")
+    g = Builder(node.graph)
+    g.move_before(node)
+    everywhere = g.expand(g.unsqueeze(indices, [1]), dims(updates))
+    (result,) = g.emit(
+        "ScatterElements", [x, everywhere, updates], {"axis": 0}, [(dtype(x), dims(x))]
+    )
+    node.outputs[0].replace_all_uses_with(result)
+    node.graph.remove(node, safe=True)
+
+
 class Session:
     loss = None
 
@@ -39,8 +56,11 @@ class Session:
             has_variables = self.loss or not options["constantWeights"]
             self.proto = engine_cache.restored(self.cache_entry, self.proto, has_variables)
         self.batches, self.anchors, self.anchor_type = flow
-        self.seeds = []
+        self.seeds, self.streamed_bytes = [], 0
         self.graph = ir.from_proto(self.proto).graph
+        for node in [node for node in self.graph if node.op_type == "ScatterReduce"]:
+            if node.attributes["reduction"].value == "none":
+                as_scatter_elements(node)
         self.values = ir.convenience.create_value_mapping(self.graph)
         self.host, self.on_device = self._variables(), None
         self.updates = self._take_updates()
@@ -74,6 +94,9 @@ class Session:
             # PopART drops the others without a word.
             if self.host and ipu(node) == ipu(first_reader):
                 updates[variable.name] = new
+            # Its result is the variable, once that holds the new value.
+            node.outputs[0].replace_all_uses_with(new, replace_graph_outputs=True)
+            self.values[node.outputs[0].name] = new
             self.graph.remove(node, safe=True)
         return updates
 
@@ -161,6 +184,7 @@ class Session:
         for value in (v for v in self.graph.inputs if v.name in self.pruned - inputs.keys()):
             self.inputs[value.name] = np.zeros((self.count, *dims(value)), dtype(value))
         self.addresses = {name: buffer[0] for name, buffer in inputs.items()}
+        self.streamed_bytes += sum(view(b).nbytes for b in (*inputs.values(), *outputs.values()))
         self._compute(outputs)
 
     def _compute(self, outputs):

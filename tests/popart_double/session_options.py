@@ -25,6 +25,7 @@ ENUMS = {
 # Those of PopART's defaults that the double reads, where they are not zero or the first value.
 DEFAULTS = {
     "constantWeights": "true",
+    "enableConstantFoldingOfMultipleConsumers": "true",
     "replicatedGraphCount": "1",
     "accumulationFactor": "1",
     "globalReplicationFactor": "1",

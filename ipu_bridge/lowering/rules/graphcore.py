@@ -81,11 +81,15 @@ def scatter_reduce(
 ) -> ir.Value:
     if x is None:
         raise Refusal("it has no initial values", "Give them as its third input.")
-    if reduction not in ("sum", "mul", "max", "min"):
+    if reduction not in ("sum", "mul", "max", "min", "none"):
         raise Refusal(f"its reduction {reduction!r} is not supported")
     if dtype(indices).kind not in "iu":
         raise Refusal(f"its indices are {dtype(indices)}, not integers")
     axis = wrap_axis(axis, rank(x))
+    if reduction == "none":
+        if rank(indices) == 1:  # one index for each slice along the axis
+            indices = g.unsqueeze(indices, range(1, rank(updates) - axis))
+        return g.op("ScatterElements", x, g.expand(indices, dims(updates)), updates, axis=axis)
     return g.op(
         "ScatterReduce", updates, indices, x, axis=axis, axis_size=axis_size, reduction=reduction
     )

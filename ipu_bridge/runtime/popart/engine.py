@@ -17,6 +17,7 @@ from ipu_bridge.base.dtypes import F32, I32, Array
 from ipu_bridge.base.forks import never_free_in_child
 from ipu_bridge.base.popart_options import check_for_state
 from ipu_bridge.base.tensors import IArray
+from ipu_bridge.dialect.state_updates import is_unchanged
 from ipu_bridge.dialect.values import dims, dtype
 from ipu_bridge.executable.executable import Segment, weight_variable
 from ipu_bridge.executable.onnx_export import export_onnx
@@ -25,7 +26,7 @@ from ipu_bridge.executable.popart_state import as_digits, from_digits
 from ipu_bridge.executable.ports import as_held
 from ipu_bridge.interface.rows import joined_shape
 from ipu_bridge.runtime.devices import Device
-from ipu_bridge.runtime.popart import instances, sdk
+from ipu_bridge.runtime.popart import instances, sdk, tied_embeddings
 from ipu_bridge.runtime.popart.cache import engine_folder
 from ipu_bridge.runtime.popart.optimizers import DeviceOptimizer
 
@@ -68,11 +69,14 @@ class Engine:
         # For each variable, PopART's name for it and its dtype there.
         self.tensors = {name: (value.name or "", dtype(value)) for name, value in held.items()}
         self._in_digits = [n for n in segment.state if segment.gradients and dtype(held[n]) == I32]
-        self.changes_variables = bool(segment.state or segment.gradients)
+        unchanged = [old for old, new in segment.carried.values() if is_unchanged(old, new)]
+        self.changes_variables = len(unchanged) < len(segment.state) or bool(segment.gradients)
         self._is_evaluating = bool(segment.trained) and not segment.gradients
         self._is_ahead = False  # of the host's copy of the variables
         self.placement = placement = segment.placement
-        self._options = chosen = {**(options or {}), **device.popart_options}
+        is_tied = optimizer is None and tied_embeddings.has_tied_embeddings(segment.model.graph)
+        own = tied_embeddings.OPTIONS if is_tied else {}
+        self._options = chosen = {**own, **(options or {}), **device.popart_options}
         if segment.state:
             check_for_state(chosen)
         defaults: dict[str, Any] = {
@@ -82,6 +86,7 @@ class Engine:
             "pipelining": placement.pipelined,
             "partials": placement.partials,
             "constant_weights": optimizer is not None or not held,  # training ignores it
+            "tied_gather": is_tied,
             "options": {name: _words(value) for name, value in chosen.items()},
         }
         settings, graph = defaults | settings, popart_model(segment, variables)
@@ -103,8 +108,8 @@ class Engine:
                 optimizer and optimizer.for_driver(),
             )
         # PopART prunes what no result depends on, and then knows nothing of it.
-        # State is never among them: its update keeps it, so its absence must stay an error.
-        names = [*self._inputs, *(value.name for value in segment.trained.values())]
+        # An update keeps its state, so the absence of state that changes must stay an error.
+        names = [*self._inputs, *(v.name for v in (*segment.trained.values(), *unchanged))]
         self._pruned = {name for name in names if not self.driver.has_tensor(name or "")}
 
     def run(self, inputs: Sequence[IArray]) -> list[Array]:

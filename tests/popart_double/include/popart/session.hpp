@@ -39,8 +39,11 @@ struct Session {
 
 struct InferenceSession : Session {
   static auto createFromOnnxModel(const std::string &model, const DataFlow &flow, std::shared_ptr<DeviceInfo> device,
-                                  const InputShapeInfo &, const SessionOptions &options) {
-    return create<InferenceSession>(model, flow, *device, options);
+                                  const InputShapeInfo &, const SessionOptions &options,
+                                  const Patterns &patterns) {
+    auto made = create<InferenceSession>(model, flow, *device, options);
+    invoke("set_patterns", made->id, patterns.enabled);
+    return made;
   }
 };
 
