@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ipu_bridge.base.files import as_path
-from ipu_bridge.cli import flags
+from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
 from ipu_bridge.cli.terminal import write_prose
 from ipu_bridge.errors import InputError, OptionError
@@ -126,6 +126,8 @@ def _generator(arguments: argparse.Namespace) -> Generator:
     running |= {name: dict(getattr(arguments, name)) for name in _RUNNING_OPTIONS}
     if arguments.prompt is None and arguments.device == "auto":
         running["device"] = "simulator"  # nothing runs, so it will do for any target
+    else:
+        opening.device(arguments).announce()  # now, so that it does not break into the status line
     if not _is_saved(as_path(arguments.model)):
         with progress("Compiling"):
             return Generator(arguments.model, **compiling, **running)
