@@ -65,6 +65,16 @@ def test_a_cache_is_written_as_onnx_says(indices, use, pod, tmp_path):
     assert operators(pod).count("CopyVarUpdate") == 1
 
 
+def test_a_single_row_is_written_without_scatter_reduce(pod):
+    text = """g (float[1, 4] x, int64[1, 1] at, float[3, 4] h) => (y, next) {
+        i = Expand(at, row) next = ScatterElements<axis = 0>(h, i, x) y = Neg(next)
+    }"""
+    model = ipu_bridge.compile(parse(text, row=[1, 4]), state={"h": "next"})
+    x = normal(1, 4)
+    assert_close(model(x, np.array([[2]])), -np.concatenate([np.zeros((2, 4), x.dtype), x]))
+    assert "ScatterReduce" not in operators(pod)
+
+
 def layers(count, length=256):
     """Each layer has a cache, and state that it only reads. All views of state come first."""
     inputs = ", ".join(f"float[{length * 64}] c{n}, float[64, 64] r{n}" for n in range(count))
