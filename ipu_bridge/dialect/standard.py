@@ -7,7 +7,7 @@ which has fast kernels for what `ai.graphcore` provides.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from ipu_bridge.dialect.values import onnx_code
 
 _OPSET = 20
 _IR_VERSION = 9
+_RUNTIME_DOMAIN = "com.microsoft"
 # Larger constants reach ONNX Runtime by reference, which spares a copy and protobuf's size limit.
 _INLINE_BYTES = 1024
 # Pieces share no memory and nothing is fused across a cut, so only very large graphs are cut.
@@ -57,6 +58,7 @@ class StandardGraph:
         self._unused_results: set[str] = set()
         self._taken_by_outputs: set[str] = set()
         self.unwanted_rewrites: list[str] = []  # by ONNX Runtime's names
+        self.drops_unread_nodes = False  # ONNX Runtime would run them
         self.label = ""  # ONNX Runtime's errors quote it with the node that failed
 
     def _name(self) -> str:
@@ -117,6 +119,8 @@ class StandardGraph:
         outputs = [self._name() for _ in range(count)]
         name = f"{outputs[0]}:{self.label}"
         node = self._scope.node.add(op_type=op_type, input=inputs, output=outputs, name=name)
+        if op_type == "FusedMatMul":
+            node.domain = _RUNTIME_DOMAIN
         for key, value in attrs.items():
             if type(value) is int:  # the commonest kind, for which the helper is slow
                 node.attribute.add(name=key, type=onnx.AttributeProto.INT, i=value)
@@ -163,8 +167,27 @@ class StandardGraph:
     def reshape(self, value: str, shape: Sequence[int]) -> str:
         return self.op("Reshape", value, self.ints(shape))
 
+    def times_transposed(self, a: str, b: str) -> str:
+        """A MatMul with the last two axes of `b` swapped, which is not copied for that."""
+        if len(self._model.opset_import) == 1:
+            self._model.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
+        return self.op("FusedMatMul", a, b, transB=1)
+
+    def _drop_unread_nodes(self) -> None:
+        graph, read = self._graph, {output.name for output in self._graph.output}
+        for index in reversed(range(len(graph.node))):
+            if read.isdisjoint(graph.node[index].output):
+                del graph.node[index]
+            else:
+                read.update(_all_operands(graph.node[index]))
+        for index in reversed(range(len(graph.initializer))):
+            if graph.initializer[index].name not in read:
+                del graph.initializer[index]
+
     def session(self, threads: int = 0, optimize: bool = True) -> ort.InferenceSession:
         """A very large graph gives a `SessionChain`, which has only `run`."""
+        if self.drops_unread_nodes:
+            self._drop_unread_nodes()
         is_small = len(self._graph.node) <= _MOST_NODES_UNCUT
         # A cut would not see what the body of a loop reads.
         if is_small or "Loop" in self._op_types or self._shares_a_large_constant():
@@ -196,6 +219,14 @@ class StandardGraph:
         )
         never_free_in_child(session)
         return session
+
+
+def _all_operands(node: onnx.NodeProto) -> Iterator[str]:
+    """With those of the nodes in a loop's body."""
+    yield from node.input
+    for attribute in node.attribute if node.op_type == "Loop" else ():
+        for inner in attribute.g.node:
+            yield from _all_operands(inner)
 
 
 def _attribute_key(attribute: tuple[str, Any]) -> Hashable:

@@ -11,10 +11,10 @@ from ipu_bridge.dialect.values import dims, operands
 from ipu_bridge.executable.executable import Executable, Variant
 from ipu_bridge.executable.exposing import with_more_outputs
 from ipu_bridge.generation.encoder import ENCODE, Encoder
+from ipu_bridge.generation.single_tokens import load_step
 from ipu_bridge.interface.rows import Step
 from ipu_bridge.interface.signature import TensorSpec
 from ipu_bridge.runtime.devices import Device
-from ipu_bridge.runtime.loading import load_variant
 from ipu_bridge.runtime.runner import open_session
 
 STEP = "step"  # the entry of a generator's executable
@@ -54,7 +54,7 @@ class Decoder:
         (self.variant,) = executable.entries[STEP].variants
         self._session = open_session(device, executable.options)
         self._session.write(executable.variables)
-        self._reducing = load_variant(self._session, self.variant, shares_constants=True)
+        self._reducing = load_step(self._session, self.variant, device)
         self._whole: Step | None = None
         self.encoder: Encoder | None = None
         if entry := executable.entries.get(ENCODE):
@@ -66,7 +66,7 @@ class Decoder:
     def logits(self, chunks: Chunks) -> Array:
         """All the logits. PopART fixes what a graph returns, so an IPU loads another for this."""
         if self._whole is None:
-            self._whole = load_variant(self._session, _unreduced(self.variant), True)
+            self._whole = load_step(self._session, _unreduced(self.variant), self.device)
         return self._whole(list(map(IArray, chunks)))[-1]
 
     def reset(self) -> None:

@@ -62,6 +62,19 @@ def with_index_checks(segment: Segment, step: Step) -> Step:
     return checked_step
 
 
+def checks_every_index(segment: Segment) -> bool:
+    """Whether no index can be bad once `with_index_checks` has let a step begin."""
+    graph = segment.model.graph
+    hosted = _host_nodes(graph, segment.streamed_inputs)
+    checked = {(host.node, use.indices) for host in hosted for use in host.uses}
+    return all(node.op_type != "Loop" for node in graph) and all(
+        constant(value) is not None or (node, value) in checked
+        for node in graph
+        for index, value in enumerate(node.inputs)
+        if value is not None and OPERATORS[node.op_type].role(index) == INDICES
+    )
+
+
 def _constants(nodes: Sequence[_HostNode]) -> dict[ir.Value, Array]:
     read = (value for host in nodes if host.compute for value in operands(host.node))
     return {value: data for value in read if (data := constant(value)) is not None}

@@ -3,38 +3,22 @@
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array, DType
+from ipu_bridge.dialect.binding import BoundSession
 from ipu_bridge.dialect.values import constant, dtype
 from ipu_bridge.dialect.wide import wide_operations
 from ipu_bridge.errors import StoppedOnData
 from ipu_bridge.executable.constants import SMALL_BYTES
 from ipu_bridge.executable.ports import as_held
-from ipu_bridge.runtime.simulator.translation import Translation, device_error, held
+from ipu_bridge.runtime.simulator.constants import SharedConstants
+from ipu_bridge.runtime.simulator.translation import Translation, device_error
 from ipu_bridge.runtime.simulator.watch import Tripped, Watch
 
 Feeds = dict[str, Array]
-
-
-class SharedConstants:
-    """The arrays that a session's graphs are fed in place of their weights.
-
-    ONNX Runtime keeps a copy of every weight for each graph, in the layout that is fastest for it.
-    Weights that are inputs are somewhat slower, but are held once.
-    """
-
-    def __init__(self) -> None:
-        self._arrays: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
-
-    def of(self, data: Array) -> Array:
-        """The caller must keep `data` alive as long as the result, since its address is the key."""
-        key = (data.ctypes.data, data.dtype, data.shape, data.strides)
-        found = self._arrays.get(key)
-        return self._arrays.setdefault(key, held(data)) if found is None else found
 
 
 class SimulatedGraph:
@@ -46,16 +30,20 @@ class SimulatedGraph:
         self.updates: dict[str, str] = {}  # for each variable that it replaces, the result
         self._reads: list[tuple[str, str, DType]] = []  # an input, its variable, and its dtype
         self._constants: Feeds = {}
-        self._originals: list[Array] = []
+        self._bound: BoundSession | None = None
 
     def read_variable(self, name: str, value: ir.Value) -> None:
         self._reads.append((self.translation.input(value), name, dtype(value)))
 
     def share_constants(self, graph: ir.Graph, shared: SharedConstants | None) -> None:
-        for value in graph.initializers.values() if shared else ():
-            if shared and (data := constant(value)) is not None and data.nbytes > SMALL_BYTES:
-                self._constants[self.translation.fed_constant(value)] = shared.of(data)
-                self._originals.append(data)
+        if shared is None:
+            return
+        for value in graph.initializers.values():
+            if (data := constant(value)) is not None and data.nbytes > SMALL_BYTES:
+                if name := self.translation.fed_transposed(value):
+                    self._constants[name] = shared.transposed(value, data)
+                else:
+                    self._constants[self.translation.fed_constant(value)] = shared.of(data)
 
     def add(self, nodes: Iterable[ir.Node], are_gradients: bool = False) -> None:
         nodes = list(nodes)
@@ -69,11 +57,12 @@ class SimulatedGraph:
         self.add(graph)
         self.translation.watch_wide_operations(None)
 
-    def load(self) -> None:
+    def load(self, in_place: Sequence[str] = ()) -> None:
+        """`in_place` has the outputs that `run_into` is given arrays for."""
         self._own = len(self.results) + len(self.updates)
         self._wanted = [*self.results, *self.updates.values(), *self._watch.outputs()]
         try:
-            self._session = self.translation.out.session() if self._wanted else None
+            self._session = self.translation.out.session() if self._wanted or in_place else None
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise device_error("load", error) from error
 
@@ -81,7 +70,21 @@ class SimulatedGraph:
         """The results, and the new values of the variables, which are not changed here."""
         for feed, name, element in self._reads:
             feeds[feed] = as_held(variables[name], element)
-        results = self.run_pure(feeds)
+        return self._with_updates_apart(self.run_pure(feeds))
+
+    def run_into(self, feeds: Feeds, targets: Feeds) -> tuple[list[Array], Feeds]:
+        """As `run`, with the variables in `feeds`. Some outputs are written into `targets`."""
+        if self._session is None:
+            return [], {}
+        try:
+            if self._bound is None:
+                self._bound = BoundSession(self._session, self._constants, self._wanted)
+            results = self._bound.run(feeds, targets)
+        except Exception as error:
+            raise device_error("run", error) from error
+        return self._with_updates_apart(self._reviewed(results))
+
+    def _with_updates_apart(self, results: list[Array]) -> tuple[list[Array], Feeds]:
         own = len(self.results)
         return results[:own], dict(zip(self.updates, results[own:], strict=True))
 
@@ -95,6 +98,9 @@ class SimulatedGraph:
             results = self._session.run(self._wanted, feeds)
         except Exception as error:
             raise device_error("run", error) from error
+        return self._reviewed(results)
+
+    def _reviewed(self, results: list[Array]) -> list[Array]:
         if len(results) > self._own:
             self._watch.review(results[self._own :])
             del results[self._own :]

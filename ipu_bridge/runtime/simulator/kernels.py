@@ -41,14 +41,18 @@ class _Steps:
 
     def rounded(self, op_type: str, *inputs: str | float, **attrs: Any) -> str:
         """A step that cannot overflow, or whose overflow the next step saturates."""
-        y = self.exact(op_type, *inputs, **attrs)
+        return self.round(self.exact(op_type, *inputs, **attrs))
+
+    def round(self, y: str) -> str:
         return self._rounding.rounded(y) if self._is_half else y
 
     def saturated(self, op_type: str, *inputs: str | float, **attrs: Any) -> str:
         y = self.exact(op_type, *inputs, **attrs)
+        return self.saturate(y, self._truly_infinite(op_type, inputs[0], y))
+
+    def saturate(self, y: str, infinite: TrulyInfinite = None) -> str:
         if not self._is_half:
             return y
-        infinite = self._truly_infinite(op_type, inputs[0], y)
         return self._rounding.saturated(self._node, y, infinite, is_step=True)
 
     def clamped(self, op_type: str, *inputs: str | float) -> str:
@@ -83,9 +87,13 @@ def _log_softmax(s: _Steps, x: str, *, axis: int) -> str:
 
 
 def _gemm(s: _Steps, a: str, b: str, bias: str = "", **attrs: int) -> str:
+    return _biased(s, s.exact("Gemm", a, b, **attrs), bias)
+
+
+def _biased(s: _Steps, product: str, bias: str) -> str:
     if not bias:
-        return s.saturated("Gemm", a, b, **attrs)
-    return s.saturated("Add", s.rounded("Gemm", a, b, **attrs), bias)
+        return s.saturate(product)
+    return s.saturated("Add", s.round(product), bias)
 
 
 def _group_norm(
@@ -229,6 +237,11 @@ _IN_HALF: dict[str, _Kernel] = {
     "Softmax": _softmax,
     "Tan": _tan,
 }
+
+
+def finished_gemm(rounding: Rounding, node: ir.Node, product: str, bias: str = "") -> str:
+    """The rest of a half Gemm, after its exact product."""
+    return _biased(_Steps(rounding, node, may_be_infinite=False), product, bias)
 
 
 def in_steps(

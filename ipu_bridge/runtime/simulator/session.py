@@ -10,7 +10,9 @@ from ipu_bridge.base.tensors import IArray
 from ipu_bridge.dialect.values import dims
 from ipu_bridge.executable.executable import Segment, weight_variable
 from ipu_bridge.interface.rows import Step, joined, micro_batches
-from ipu_bridge.runtime.simulator.graph import FallingBack, SharedConstants, SimulatedGraph
+from ipu_bridge.runtime.simulator.constants import SharedConstants
+from ipu_bridge.runtime.simulator.graph import FallingBack, SimulatedGraph
+from ipu_bridge.runtime.simulator.state import StateStep, Variables
 from ipu_bridge.runtime.simulator.stochastic import StochasticWatch
 from ipu_bridge.runtime.simulator.training import TrainingStep
 from ipu_bridge.runtime.simulator.training_translation import TrainingTranslation
@@ -22,26 +24,27 @@ class SimulatorSession:
     """See `runtime.session.Session`."""
 
     def __init__(self) -> None:
-        self._variables: dict[str, Array] = {}
+        self._variables = Variables()
         self._shared = SharedConstants()
         self._warnings: set[str] = set()  # each is given once, for all shapes
 
     def load(self, segment: Segment, shares_constants: bool) -> Step:
         shared = self._shared if shares_constants else None
+        variables = self._variables.arrays
         if segment.gradients:
             kind = StochasticWatch if segment.gradients.recipe.stochastic_rounding else Watch
-            return TrainingStep(
-                segment, segment.gradients, self._variables, shared, kind(self._warnings)
-            )
-        if segment.trained or segment.state:
-            return _step_with_variables(segment, self._variables, shared, Watch(self._warnings))
+            return TrainingStep(segment, segment.gradients, variables, shared, kind(self._warnings))
+        if segment.trained:
+            return _step_with_variables(segment, variables, shared, Watch(self._warnings))
+        if segment.state:
+            return StateStep(segment, self._variables, shared, Watch(self._warnings))
         return _pure_step(segment, shared, self._warnings)
 
     def read(self, names: Collection[str]) -> dict[str, Array]:
-        return {name: self._variables[name] for name in names}
+        return self._variables.read(names)
 
     def write(self, values: Mapping[str, Array]) -> None:
-        self._variables.update(values)
+        self._variables.arrays.update(values)
 
     def close(self) -> None:
         """There is no device to release."""

@@ -23,7 +23,8 @@ from ipu_bridge.executable.executable import SEED, STEPS, Segment, weight_variab
 from ipu_bridge.interface.rows import joined, micro_batches
 from ipu_bridge.runtime.processes import processes
 from ipu_bridge.runtime.session import diverged
-from ipu_bridge.runtime.simulator.graph import Feeds, SharedConstants
+from ipu_bridge.runtime.simulator.constants import SharedConstants
+from ipu_bridge.runtime.simulator.graph import Feeds
 from ipu_bridge.runtime.simulator.update import TrainingGraph, Update, Variables
 from ipu_bridge.runtime.simulator.watch import Watch
 

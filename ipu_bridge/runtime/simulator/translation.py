@@ -45,7 +45,7 @@ def device_error(action: str, error: Exception) -> DeviceError:
     text = str(error)
     if found := re.search(r"Name:'v\d+:(.*?)' Status Message: (.*)", text, re.DOTALL):
         label, cause = found.groups()
-        if "out of data bounds" in cause or "out of range" in cause.lower():
+        if re.search("out of data bounds|out of range|invalid indice", cause, re.IGNORECASE):
             cause = "an index is outside its axis. An IPU would give arbitrary values there."
         return StoppedOnData(f"The simulator stopped at {label}: {cause}")
     return DeviceError(f"The simulator cannot {action} the graph: {text}")
@@ -70,8 +70,12 @@ class Translation:
 
     def fed_constant(self, value: ir.Value) -> str:
         """An input that is given a constant's `held` array at each run, so that none is copied."""
-        self._names[value] = self.out.input(_held_as(dtype(value)), dims(value))
+        self._names[value] = self.out.input(held_as(dtype(value)), dims(value))
         return self._names[value]
+
+    def fed_transposed(self, value: ir.Value) -> str | None:
+        """As `fed_constant`, for the transpose of a matrix, if that is faster."""
+        return None
 
     def output(self, value: ir.Value) -> str:
         name = self._name(value)
@@ -90,8 +94,8 @@ class Translation:
                 inputs[index] = self._refusing_negatives(inputs[index])
         attrs = attributes(node)
         if node.op_type == "Cast":
-            attrs["to"] = onnx_code(_held_as(dtype(node.outputs[0])))
-        steps = kernels.in_steps(self._rounding, node, inputs, self._may_give_infinity(node))
+            attrs["to"] = onnx_code(held_as(dtype(node.outputs[0])))
+        steps = self._in_steps(node, inputs)
         results = steps or self._arithmetic(node, inputs, attrs)
         for value, name in zip(node.outputs, results, strict=False):
             if dtype(value).kind == "f" and self._may_give_infinity(node):
@@ -100,6 +104,9 @@ class Translation:
             self._names[value] = self._rounded(name, node, value) if rounds else name
             if dtype(value) == F16:
                 self._rounding.written(value, self._names[value])
+
+    def _in_steps(self, node: ir.Node, inputs: list[str]) -> list[str] | None:
+        return kernels.in_steps(self._rounding, node, inputs, self._may_give_infinity(node))
 
     def _loop(self, node: ir.Node, inputs: list[str]) -> None:
         """What is measured in the body is carried from trip to trip, to be seen outside."""
@@ -123,7 +130,7 @@ class Translation:
             results = list(map(self._name, body.outputs))
             return [*results[: own - 1], *joined, *results[own - 1 :]], zeros
 
-        types = [(I64, ()), *((_held_as(dtype(v)), dims(v)) for v in body.inputs[1:own])]
+        types = [(I64, ()), *((held_as(dtype(v)), dims(v)) for v in body.inputs[1:own])]
         results = out.loop([out.cast(inputs[0], I64), *inputs[1:own]], types, write_body)
         self._rounding.rename({name: results.pop(own - 2) for name in measured})
         for index, (value, name) in enumerate(zip(node.outputs, results, strict=True)):
@@ -133,7 +140,7 @@ class Translation:
 
     def _filled_up(self, stack: str, value: ir.Value) -> str:
         """PopART's stack has a row for every trip, whether or not it was taken."""
-        out, zeros = self.out, np.zeros(math.prod(dims(value)), _held_as(dtype(value)))
+        out, zeros = self.out, np.zeros(math.prod(dims(value)), held_as(dtype(value)))
         long = out.op("Concat", out.reshape(stack, [-1]), out.constant(zeros), axis=0)
         cut = out.op("Slice", long, out.ints([0]), out.ints([zeros.size]))
         return out.reshape(cut, dims(value))
@@ -240,8 +247,8 @@ class Translation:
 
 def held(data: Any) -> Array:
     """A constant as the simulator holds it: dense, and in float32 if it is half."""
-    return _native.IArray(data).astype(_held_as(data.dtype)).numpy()
+    return _native.IArray(data).astype(held_as(data.dtype)).numpy()
 
 
-def _held_as(element: DType) -> DType:
+def held_as(element: DType) -> DType:
     return F32 if element == F16 else element
