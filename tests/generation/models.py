@@ -10,7 +10,7 @@ _GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2}
 _WINDOW = {"sliding_window": 6}
 # What each family needs, beyond the common sizes, to be small and to show what sets it apart.
 FAMILIES = {
-    "bloom": {},
+    "bloom": {"tie_word_embeddings": False},
     "falcon": {},
     "gemma2": _GROUPED | _WINDOW | {"head_dim": 8, "tie_word_embeddings": False},
     "gpt2": {},
@@ -22,9 +22,13 @@ FAMILIES = {
     "mistral": _GROUPED | _WINDOW,
     "mixtral": _GROUPED | {"num_local_experts": 4},
     "mpt": {"max_seq_len": POSITIONS},
+    "olmo": _GROUPED | {"clip_qkv": 2.0},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16},
+    "phi": _GROUPED,
     "phi3": _GROUPED,
+    "qwen2": _GROUPED | _WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
     "qwen3": _GROUPED | {"head_dim": 16},
+    "stablelm": _GROUPED,
 }
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 
+import ipu_bridge
 from ipu_bridge.base.options import Options
 from ipu_bridge.errors import CompileError, OptionError
 from ipu_bridge.frontends.transformers.checking import checked_step
@@ -37,16 +38,34 @@ class Greedy:
         return None if self._left else "length"
 
 
+class Following(Greedy):
+    """Continues with the given tokens, and notes whether each was the best."""
+
+    def __init__(self, tokens):
+        super().__init__(len(tokens))
+        self._tokens, self.agreements = iter(tokens), []
+
+    def from_candidates(self, logits, tokens):
+        token = next(self._tokens)
+        self.agreements.append(super().from_candidates(logits, tokens) == token)
+        return token
+
+
 def decoder_of(model, sizes=SIZES, **options):
     compiled = build_generator(model, sizes, Options(**options), {})
     return Decoder(compiled.executable, sizes, choose("simulator"))
 
 
-def generated(decoder, prompts, count=32):
-    batch, texts = RunningBatch(decoder), [Text(list(own), Greedy(count)) for own in prompts]
+def finish(decoder, texts):
+    batch = RunningBatch(decoder)
     batch.admit(texts)
     while not batch.is_empty:
         batch.advance()
+
+
+def generated(decoder, prompts, count=32):
+    texts = [Text(list(own), Greedy(count)) for own in prompts]
+    finish(decoder, texts)
     return [text.tokens for text in texts]
 
 
@@ -151,18 +170,37 @@ def test_frequencies_that_depend_on_the_length_are_taken_only_while_they_stay():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 class TestPretrained:
-    SIZES = Sizes(rows=3, chunk_size=4, max_length=128)
     PROMPTS = (
         "Once",
         "The capital of France is",
         "In 1969, after years of work and many failed tests,",
+        "def mean(values):",
     )
 
-    def model_and_prompts(self, name):
+    def reference(self, name, count):
+        """The model, a padded batch, and transformers' greedy text for it."""
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        return model, [tokenizer(text).input_ids for text in self.PROMPTS]
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+        tokenizer.pad_token = tokenizer.eos_token
+        inputs = tokenizer(list(self.PROMPTS), padding=True, return_tensors="pt")
+        arguments = {**inputs, "max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+        return model, arguments, model.generate(**arguments)
 
     def test_greedy_text_is_that_of_transformers(self, name):
-        model, prompts = self.model_and_prompts(name)
-        assert generated(decoder_of(model, self.SIZES), prompts) == expected(model, prompts)
+        model, arguments, wanted = self.reference(name, 32)
+        with ipu_bridge.Generator(model, 128, len(wanted), device="simulator") as generator:
+            assert generator.generate(**arguments).tolist() == wanted.tolist()
+
+    def test_half_precision_mostly_picks_the_same_next_token(self, name):
+        count = 64
+        model, arguments, wanted = self.reference(name, count)
+        paddings = (arguments["attention_mask"] == 0).sum(1)
+        texts = [
+            Text(row[padding:-count].tolist(), Following(row[-count:].tolist()))
+            for row, padding in zip(wanted, paddings, strict=True)
+        ]
+        agreements = [text.chooser.agreements for text in texts]
+        finish(decoder_of(model, Sizes(len(texts), 4, 128), precision="fp16"), texts)
+        assert np.shape(agreements) == (len(texts), count)
+        print(f"{name}: {np.sum(agreements)} of {np.size(agreements)} agree")
+        assert np.mean(agreements) >= 0.98
