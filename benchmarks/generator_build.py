@@ -41,7 +41,9 @@ def main() -> None:
     given = parser.parse_args()
     best = dict.fromkeys((make_generator, export), float("inf"))
     # A process for each run, since torch keeps tables and traces from an earlier export.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
         for rival in list(best) * given.rounds:
             seconds = pool.submit(seconds_of, rival, given.model, given.batch_size).result()
             best[rival] = min(best[rival], seconds)

@@ -20,7 +20,7 @@ from ipu_bridge.runtime.devices import choose
 from tests.generation.models import FAMILIES, POSITIONS, tiny_llama, tiny_model
 
 SIZES = Sizes(rows=3, chunk_size=4, max_length=44)
-QUICK = ("bloom", "gemma2", "gpt2", "gpt_neo", "gpt_neox", "mixtral")
+QUICK = ("bloom", "gemma2", "gpt2", "gpt_bigcode", "gpt_neo", "gpt_neox")
 
 
 class Greedy:

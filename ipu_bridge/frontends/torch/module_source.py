@@ -39,6 +39,7 @@ _WHAT_EXPORTS = "The exporter needs the `torch` extra, and a forward that torch.
 
 class ModuleSource(LiveSource):
     _eager: EagerModule
+    _runs_optimizer = True
 
     def __init__(self, given: Any, example_inputs: Any, input_shapes: Any) -> None:
         if isinstance(given, torch.export.ExportedProgram):
@@ -72,7 +73,8 @@ class ModuleSource(LiveSource):
                 tuple(map(eager.tensor, examples.values())),
                 dynamo=True,
                 verbose=False,
-                optimize=not self._is_trained,  # it folds, merges and drops weights
+                # It folds, merges and drops weights.
+                optimize=self._runs_optimizer and not self._is_trained,
                 custom_translation_table=TRANSLATIONS,
             )
             model, captured = read_and_run(exported, probes, training)

@@ -7,6 +7,7 @@ error. Only numbers show that.
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -57,7 +58,9 @@ def checked_step(
         ) from error
     faults = []
     for step in steps:
-        if not (fault := _fault(step, reference, max_length, size)):
+        with warnings.catch_warnings(action="ignore"):  # vmap warns of each kernel that it lacks
+            fault = _fault(step, reference, max_length, size)
+        if not fault:
             return step, examples
         faults.append(fault)
     raise refusal(

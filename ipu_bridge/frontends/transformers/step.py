@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
+from ipu_bridge.frontends.source import Provider, Source
+from ipu_bridge.frontends.torch.module_source import ModuleSource
 from ipu_bridge.frontends.transformers.cache import (
     PositionedLayer,
     left_padded_layers,
@@ -20,7 +22,11 @@ from ipu_bridge.frontends.transformers.working_copy import refusal
 USE_COMPILE = "Use another model, or compile its forward with use_cache=False for each token."
 
 
-class DecoderStep(torch.nn.Module):  # type: ignore[misc]
+class _StepSource(ModuleSource):
+    _runs_optimizer = False  # lowering folds a step's constants too, in a fraction of the time
+
+
+class DecoderStep(torch.nn.Module, Provider):  # type: ignore[misc]
     """Takes a chunk of tokens for each row, and gives the best scores for one token of it.
 
     Few models take a position for each row. So the model is run on one row, and `torch.vmap`
@@ -32,6 +38,9 @@ class DecoderStep(torch.nn.Module):  # type: ignore[misc]
         self.model, self._max_length, self._candidates = model, max_length, candidates
         self._parameters_of_forward = inspect.signature(model.forward).parameters
         self._cache_keyword = cache_keyword(model)
+
+    def _as_source(self, example_inputs: Any, input_shapes: Any) -> Source:
+        return _StepSource(self, example_inputs, input_shapes)
 
     def examples(self, rows: int, chunk_size: int) -> dict[str, Any]:
         """The arguments of `forward` for a first step."""
