@@ -10,9 +10,11 @@ from typing import Any
 from ipu_bridge.base.options import Options
 from ipu_bridge.compiler.building import build
 from ipu_bridge.compiler.request import make_request
+from ipu_bridge.dialect.values import source_origins
 from ipu_bridge.executable.constants import ConstantPool
 from ipu_bridge.executable.executable import MAIN, Executable
 from ipu_bridge.frontends.reading import open_source
+from ipu_bridge.frontends.source import Source
 from ipu_bridge.frontends.transformers.checking import checked_step
 from ipu_bridge.frontends.transformers.encoder import (
     EncoderPass,
@@ -52,7 +54,8 @@ def build_decoder(model: Any, sizes: Sizes, options: Options) -> Executable:
         model, sizes.max_length, sizes.rows, sizes.chunk_size, CANDIDATES
     )
     state = [f"cache.{index}" for index in range(len(examples["cache"]))]
-    return _compiled(STEP, module, examples, state, options, ConstantPool())
+    source = open_source(module, examples, None, ())
+    return _compiled(STEP, source, state, options, ConstantPool())
 
 
 def build_encoder_decoder(model: Any, sizes: Sizes, options: Options) -> Executable:
@@ -62,21 +65,34 @@ def build_encoder_decoder(model: Any, sizes: Sizes, options: Options) -> Executa
     )
     state = [f"cache.{index}" for index in range(len(examples["cache"]))]
     state += map(encoded_variable, range(len(examples["encoded"])))
-    step = _compiled(STEP, module, examples, state, options, pool)
-    encoding = _compiled(ENCODE, encoder, encoder.examples(), [], options, pool)
-    return replace(step, entries={**step.entries, **encoding.entries})
+    sources = [
+        open_source(module, examples, None, ()),
+        open_source(encoder, encoder.examples(), None, ()),
+    ]
+    for_step, for_encoder = _options_for_each(sources, options)
+    step = _compiled(STEP, sources[0], state, for_step, pool)
+    encoding = _compiled(ENCODE, sources[1], [], for_encoder, pool)
+    recorded = {**step.options, "keep_fp32": options.keep_fp32}
+    return replace(step, entries={**step.entries, **encoding.entries}, options=recorded)
+
+
+def _options_for_each(sources: Sequence[Source], options: Options) -> list[Options]:
+    """A graph refuses a name in keep_fp32 that it lacks, so none gets those of another."""
+    kept = set(options.keep_fp32)
+    found = [
+        kept.intersection(
+            part for node in source.graph({}).graph for o in source_origins(node) for part in o
+        )
+        for source in sources
+    ]
+    elsewhere = kept.difference(*found)  # the dialect's operator types, and mistakes
+    return [replace(options, keep_fp32=tuple(sorted(own | elsewhere))) for own in found]
 
 
 def _compiled(
-    entry: str,
-    module: Any,
-    examples: Mapping[str, Any],
-    state: Sequence[str],
-    options: Options,
-    pool: ConstantPool,
+    entry: str, source: Source, state: Sequence[str], options: Options, pool: ConstantPool
 ) -> Executable:
     """The results that follow a step's candidates feed the inputs in `state`."""
-    source = open_source(module, examples, None, ())
     feeding = {name: index for index, name in enumerate(state, len(Candidates._fields))}
     request = make_request(source, replace(options, state=feeding, host_fallback=False))
     built = build(source, request, request.batching.required_shapes(), pool)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ipu_bridge
+from ipu_bridge.dialect.values import dtype, origins
 from ipu_bridge.errors import InputError, OptionError
 from ipu_bridge.generation.batch import Blank
 from ipu_bridge.generation.encoder import Encoder
@@ -52,7 +53,7 @@ def ids(arguments):
     return "-".join(arguments)
 
 
-@pytest.mark.parametrize("family", ["t5", "bart"])
+@pytest.mark.parametrize("family", ["t5", pytest.param("bart", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -69,6 +70,30 @@ def ids(arguments):
 def test_a_translator_gives_and_streams_what_transformers_does(built, family, arguments):
     result = assert_same(*built(family), TEXTS, **arguments)
     assert len(result.unique(dim=0)) > 1
+
+
+@pytest.mark.slow
+def test_keep_fp32_takes_the_layers_of_either_graph(built):
+    def products(generator):
+        entries = generator._engine.compiled.executable.entries.values()
+        return [
+            {
+                origins(node)[0].name: dtype(node.outputs[0]).name
+                for node in entry.variants[0].device_nodes
+                if node.op_type == "MatMul"
+            }
+            for entry in entries
+        ]
+
+    model, generator = built("t5")
+    step, encoder = products(generator)
+    kept = {min(step.keys() - encoder.keys()), min(encoder.keys() - step.keys())}
+    with ipu_bridge.Generator(
+        model, MAX_LENGTH, 2, precision="fp16", keep_fp32=sorted(kept), device="simulator"
+    ) as half:
+        dtypes = [pair for graph in products(half) for pair in graph.items()]
+    assert {kind for name, kind in dtypes if name in kept} == {"float32"}
+    assert "float16" in {kind for name, kind in dtypes if name not in kept}
 
 
 def test_padding_past_max_length_is_no_text(built):
