@@ -1,5 +1,6 @@
 import io
 import json
+import zipfile
 
 import pytest
 import torch
@@ -68,6 +69,12 @@ def test_a_temperature_samples_and_a_seed_repeats(saved, printed):
     )
     assert first == again != other
     assert printed("generate", saved, "hi", "--temperature=0") == printed("generate", saved, "hi")
+
+
+def test_tied_weights_are_stored_once(model, saved):
+    weights = 4 * model.num_parameters()
+    embedding = 4 * model.get_input_embeddings().weight.numel()
+    assert zipfile.ZipFile(saved).getinfo("weights.bin").file_size < weights + embedding / 2
 
 
 def test_report_takes_a_saved_generator(printed, tmp_path):
