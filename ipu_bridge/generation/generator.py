@@ -32,6 +32,7 @@ from ipu_bridge.generation.speech import SpeechSettings, transcripts
 from ipu_bridge.generation.tokenizer import Tokenizer
 from ipu_bridge.runtime import devices
 
+DEFAULT_MAX_LENGTH = 512
 DEFAULT_CHUNK_SIZE = 4
 # The generator decides these for itself, or they need whole batches or example inputs.
 _OPTIONS_NOT_TAKEN = (
@@ -48,7 +49,7 @@ class Generator:
     def __init__(
         self,
         model: Any,
-        max_length: int = 512,
+        max_length: int | None = None,
         batch_size: int = 1,
         *,
         chunk_size: int | None = None,
@@ -62,7 +63,8 @@ class Generator:
 
         Args:
             model: a model of transformers, its folder, or its name on the Hub.
-            max_length: the most tokens of one text, its prompt included.
+            max_length: the most tokens of one text, its prompt included. By default it is 512, or
+                the model's positions if it has fewer.
             batch_size: the texts that are generated at once. A call may bring any number.
             chunk_size: the tokens that a step takes for each row. A larger one reads a prompt
                 sooner, and makes each new token slower.
@@ -73,7 +75,9 @@ class Generator:
         """
         checked = options_for(Generator.__init__, options)
         one_of("A generator's precision", checked.precision, ("fp32", "fp16"))
-        sizes = _sizes(batch_size, chunk_size, max_length)
+        sizes = _sizes(
+            batch_size, chunk_size, DEFAULT_MAX_LENGTH if max_length is None else max_length
+        )
         chosen = devices.choose(device, timeout, cache_dir)
 
         # Imported late, because a saved generator runs without torch.
@@ -81,8 +85,11 @@ class Generator:
 
         model, tokenizer_files = open_pretrained(model, tokenizer)
 
+        from ipu_bridge.frontends.transformers.working_copy import position_limit
         from ipu_bridge.generation.building import build_generator
 
+        if max_length is None and (limit := position_limit(model)):
+            sizes = _sizes(batch_size, chunk_size, min(DEFAULT_MAX_LENGTH, limit.positions))
         self._open(build_generator(model, sizes, checked, tokenizer_files), chosen)
 
     @classmethod

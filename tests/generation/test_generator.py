@@ -297,3 +297,17 @@ def test_a_generator_is_neither_copied_nor_used_once_closed(generator):
 def test_importing_generator_needs_no_torch():
     program = "import sys; from ipu_bridge import Generator; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(("positions", "expected"), [(448, 448), (2048, 512)])
+def test_the_default_length_is_one_that_the_model_has(positions, expected, monkeypatch):
+    lengths = []
+
+    def build_generator(model, sizes, *_):
+        lengths.append(sizes.max_length)
+        raise NotImplementedError  # compiling takes seconds, and would show no more
+
+    monkeypatch.setattr("ipu_bridge.generation.building.build_generator", build_generator)
+    with pytest.raises(NotImplementedError):
+        ipu_bridge.Generator(tiny_llama(max_position_embeddings=positions), device="simulator")
+    assert lengths == [expected]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedConfig
@@ -12,6 +12,11 @@ from ipu_bridge.errors import CompileError, OptionError, Problem
 
 # The names under which configs state how many positions a model has.
 _POSITION_LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
+
+
+class PositionLimit(NamedTuple):
+    positions: int
+    name: str  # of the config's entry that sets it
 
 
 def refusal(model: Any, cause: str, way_out: str) -> CompileError:
@@ -49,18 +54,21 @@ def _require_plain_weights(model: Any) -> None:
         raise refusal(model, "some of its weights are not in memory", "Load it without device_map.")
 
 
-def _require_positions(model: Any, max_length: int) -> None:
+def position_limit(model: Any) -> PositionLimit | None:
     config = model.config.get_text_config(decoder=True)
     for name in _POSITION_LIMITS:
-        limit = getattr(config, name, None)
-        if isinstance(limit, int) and limit > 0:
-            scaled = round(limit * _stretch(config))
-            if max_length > scaled:
-                raise OptionError(
-                    f"max_length is {max_length}, but {type(model).__name__} has {scaled} "
-                    f"positions (see {name} in its config). Use max_length={scaled} or less."
-                )
-            return
+        stated = getattr(config, name, None)
+        if isinstance(stated, int) and stated > 0:
+            return PositionLimit(round(stated * _stretch(config)), name)
+    return None
+
+
+def _require_positions(model: Any, max_length: int) -> None:
+    if (limit := position_limit(model)) and max_length > limit.positions:
+        raise OptionError(
+            f"max_length is {max_length}, but {type(model).__name__} has {limit.positions} "
+            f"positions (see {limit.name} in its config). Use max_length={limit.positions} or less."
+        )
 
 
 def _stretch(config: Any) -> float:
