@@ -63,7 +63,9 @@ def test_a_step_keeps_its_weights_and_its_cache_on_the_device(rows, options, tol
 
     constants = [n.attribute[0].t for n in session.proto.graph.node if n.op_type == "Constant"]
     held = sum(np.prod(tensor.dims) for tensor in constants)
-    assert 1 <= held / model().num_parameters() < 1.1
+    # The norms' weights are ones, which lowering drops.
+    matrices = sum(weight.numel() for weight in model().parameters() if weight.ndim > 1)
+    assert 1 <= held / matrices < 1.1
     graph = decoder.variant.device_segments[0].model.graph
     shape = model().lm_head.weight.shape
     (table,) = (v for v in graph.initializers.values() if sorted(v.shape) == sorted(shape))
