@@ -108,9 +108,10 @@ def _refuse_others(tensors: Mapping[str, Any], taken: list[str]) -> None:
 
 
 def _array(name: str, given: Any) -> Array:
-    if isinstance(given, str | Mapping):
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    if isinstance(first, str | Mapping):
         raise InputError(
-            f"{name} must be a tensor or a list; got {type(given).__name__}. "
+            f"{name} must be a tensor or a list of numbers; got {type(first).__name__}. "
             "Call generate(**tokenizer(text))."
         )
     try:

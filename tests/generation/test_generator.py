@@ -247,7 +247,7 @@ def test_a_forked_child_generates(generator):
         ({"inputs": None}, InputError, "needs input_ids"),
         ({"input_ids": ONE}, InputError, "both inputs and input_ids"),
         ({"inputs": "Hello"}, InputError, r"\*\*tokenizer"),
-        ({"inputs": ["Hello"]}, InputError, "tokenizer's whole numbers"),
+        ({"inputs": ["Hello", "there"]}, InputError, r"\*\*tokenizer"),
         ({"inputs": {"input_ids": ONE}}, InputError, r"\*\*tokenizer"),
         ({"inputs": object()}, InputError, "input_ids"),
         ({"inputs": [[1, 2], [3]]}, InputError, "padding=True"),

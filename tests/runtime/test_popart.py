@@ -40,7 +40,8 @@ def test_a_run_with_default_options(pod):
     assert session.addresses == {"x": X.ctypes.data}
     assert (session.batches, session.anchors, session.anchor_type) == (1, ["y"], "All")
     switched_on = {name for name, value in session.options.items() if value is True}
-    assert switched_on == {"enableStableNorm", "constantWeights"}
+    popart_defaults = {"constantWeights", "enableConstantFoldingOfMultipleConsumers"}
+    assert switched_on == {"enableStableNorm", *popart_defaults}
     assert session.options["virtualGraphMode"] == "Off"
     assert session.options["partialsTypeMatMuls"] == "float"
 
