@@ -5,7 +5,7 @@ import pytest
 from ipu_bridge import Trainer
 from ipu_bridge.autodiff.optimizers import LAMB, SGD, AdamW, RMSprop
 from ipu_bridge.planner import targets
-from ipu_bridge.planner.report.text import advice
+from ipu_bridge.planner.report.advice import advice
 from tests.support import normal, parse
 
 LAYERS, WEIGHT_BYTES = 8, 512 * 512 * 4

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
 _Data = TypeVar("_Data", bound="ReportData")
@@ -37,6 +37,7 @@ class IpuEstimate(NamedTuple):
     peak_tile_bytes: int
     tile_bytes_with_gaps: int  # as Poplar reports it: products start above the code region
     state_bytes: int = 0  # tensors that stay on the device from one call to the next
+    memory_proportion: float | None = None  # for its products; older files lack it
 
 
 class TensorEstimate(NamedTuple):
@@ -52,11 +53,21 @@ class HostLayer(NamedTuple):
     reason: str
 
 
+class Remedy(NamedTuple):
+    """Other arguments, with which a model that does not fit was planned again."""
+
+    arguments: Mapping[str, Any]
+    fits: bool
+    num_ipus: int
+    peak_tile_bytes: int
+
+
 _ROWS: dict[str, Any] = {
     "ipus": IpuEstimate,
     "layers": LayerEstimate,
     "largest_tensors": TensorEstimate,
     "on_host": HostLayer,
+    "remedies": Remedy,
 }
 _TOTALS = ("fits", "num_ipus", "memory_bytes", "peak_tile_bytes", "latency_s", "throughput")
 
@@ -83,6 +94,9 @@ class ReportData:
     device_segments: int = 1  # with more, the IPUs load each in turn at every call
     # In training that does not fit: the fullest tile's need with the optimizer state off the chip.
     offloaded_tile_bytes: int | None = None
+    remedies: tuple[Remedy, ...] = ()  # all that were tried
+    # The arguments that repeat what `optimize` chose.
+    chosen: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def fits(self) -> bool:

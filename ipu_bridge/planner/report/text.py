@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ipu_bridge.planner.report import advice
 from ipu_bridge.planner.report.data import HostLayer, IpuEstimate, ReportData
 
 MEMORY_PARTS = {
@@ -63,27 +64,6 @@ def accuracy(report: ReportData) -> str:
     )
 
 
-def advice(report: ReportData) -> list[str]:
-    """What would help, judged from what fills the fullest IPU."""
-    ipu = max(report.ipus, key=lambda ipu: ipu.peak_tile_bytes)
-    ways = [
-        (ipu.weight_bytes + ipu.optimizer_bytes + ipu.code_bytes, "more IPUs (num_ipus)"),
-        (ipu.activation_bytes + ipu.stash_bytes + ipu.state_bytes, "a smaller batch"),
-        (ipu.temporary_bytes, "a lower available_memory_proportion"),
-        (ipu.memory_bytes / 3, 'precision="fp16", if it is not in use'),
-    ]
-    if report.is_training:
-        ways.append((ipu.activation_bytes, "recompute=True, if it is not in use"))
-    offloading, would_fit = "offload_optimizer_state=True", []
-    if (need := report.offloaded_tile_bytes) is not None:
-        if need <= report.tile_bytes:
-            would_fit.append(f"{offloading}, with which it is estimated to fit")
-        else:
-            ways.append((ipu.memory_bytes * (1 - need / ipu.peak_tile_bytes), offloading))
-    helpful = [way for size, way in sorted(ways, reverse=True) if size > ipu.memory_bytes / 10]
-    return would_fit + helpful
-
-
 def warning(report: ReportData) -> str:
     tensors = ", ".join(
         f"{t.name!r} ({t.kind}, {in_bytes(t.size)})" for t in report.largest_tensors
@@ -91,8 +71,8 @@ def warning(report: ReportData) -> str:
     return (
         f"{verdict(report)}: a tile would need {in_bytes(report.peak_tile_bytes)} of "
         f"{in_bytes(report.tile_bytes)}. The largest tensors are {tensors}. "
-        f"What would help: {'; '.join(advice(report))}."
-    )
+        f"{advice.what_helps(report)}"
+    ).rstrip()
 
 
 def host_work(report: ReportData) -> str:
@@ -159,6 +139,7 @@ def summary(report: ReportData) -> str:
             ]
         ),
         table([["Slowest layers", "Type", "IPU", "Compute", "Exchange", "Sync"], *layers]),
+        advice.choices(report),
         host_work(report),
         accuracy(report),
     ]
