@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -17,7 +16,7 @@ from ipu_bridge.dialect.values import dims, origins
 from ipu_bridge.planner.affinity import repeat_shared_constants
 from ipu_bridge.planner.constants import Constants, fitted_constants, measured_errors
 from ipu_bridge.planner.costs import CostModel
-from ipu_bridge.planner.kernels import Map, Reduction, nbytes
+from ipu_bridge.planner.kernels import Map, Reduction
 from ipu_bridge.planner.products import Machine
 from ipu_bridge.planner.report import IpuEstimate, LayerEstimate, Report, TensorEstimate
 from ipu_bridge.planner.schedule import schedule
@@ -25,6 +24,7 @@ from ipu_bridge.planner.sharding import Sharding
 from ipu_bridge.planner.stages import Estimate, Stage, TrainingLoad
 from ipu_bridge.planner.steps import Buffer, Steps
 from ipu_bridge.planner.targets import TARGETS
+from ipu_bridge.planner.transfers import Streams, host_seconds
 
 _LARGEST_SHOWN = 5
 
@@ -111,9 +111,8 @@ class Plan:
         device_s = (busy / target.hertz + self._update_seconds(model)) * micro_batches / count
         device_s *= model.constants.training if self._load else 1
         inputs = [value for value in graph.inputs if value not in self._state]
-        outputs = (Counter(graph.outputs) - Counter(self._state.values())).elements()
         returned = self._load.returned_bytes if self._load else 0
-        streamed = (sum(map(nbytes, (*inputs, *outputs))) + returned) * micro_batches
+        streams = Streams.of(graph, self._state, returned)
         rows = next((dims(value)[0] for value in inputs if dims(value)), 1)
         report = Report(
             target=target.name,
@@ -124,12 +123,12 @@ class Plan:
             samples_per_step=rows * micro_batches * options.replicas,
             cycles=round(sum(cycles)),
             device_s=device_s,
-            host_s=model.constants.call_seconds + streamed / target.host_bytes_per_second,
+            host_s=host_seconds(streams, micro_batches, device_s, target, model.constants),
             ipus=tuple(map(_ipu, self.stages, estimates, cycles)),
             layers=tuple(_layers(self.stages, estimates)),
             largest_tensors=_largest(self.stages),
             errors=measured_errors(),
-            transfer_bytes=streamed,
+            transfer_bytes=streams.total_bytes * micro_batches,
         )
         load = self._load
         if load and load.state_tensors and load.state_on_chip and not report.fits:
