@@ -13,15 +13,27 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import F32, I8, I32, I64, U8, Array, Dims, DType
 from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.absent import fold
 from ipu_bridge.dialect.evaluate import evaluate
 from ipu_bridge.dialect.marks import Origin
-from ipu_bridge.dialect.operators import DATA, OPERATORS, STATIC_FLOATS, STATIC_INTS, infer
+from ipu_bridge.dialect.operators import (
+    DATA,
+    ELEMENTWISE,
+    OPERATORS,
+    STATIC_FLOATS,
+    STATIC_INTS,
+    infer,
+)
 from ipu_bridge.dialect.shapes import broadcast
 from ipu_bridge.dialect.values import (
+    absent,
     constant,
     dims,
     dtype,
+    is_absent,
+    is_constant,
     is_pinned,
+    new_absent,
     new_constant,
     new_value,
     onnx_code,
@@ -51,7 +63,7 @@ class Builder:
 
     It owns the place where new nodes go (the end, unless `move_before` was called) and the origins
     that they get. Any dtype is taken here, int64 and float64 included; later passes fit them to
-    the device.
+    the device. Folding an absent weight gives another, by the operator's shape rule alone.
     """
 
     def __init__(self, graph: ir.Graph, origins: Sequence[Origin] = ()) -> None:
@@ -112,13 +124,17 @@ class Builder:
                 raise Refusal(f"its result of shape {shape} has an axis too long for 32 bits")
         if all(0 in shape for _, shape in results):
             return [self.const(np.empty(shape, element)) for element, shape in results]
-        data = [constant(value) for value in inputs]
         if (
-            any(v and d is None for v, d in zip(inputs, data, strict=True))
+            not all(is_constant(value) for value in inputs if value is not None)
             or not OPERATORS[op_type].pure
             or _keeps_weights_quantised(op_type, inputs[0], results[0])
         ):
             return self.emit(op_type, inputs, attrs, results)
+        if any(map(is_absent, inputs)):
+            known = [absent(value) if is_absent(value) else constant(value) for value in inputs]
+            keeps_order = op_type in ELEMENTWISE or op_type in ("Cast", "Concat")
+            return list(map(new_absent, fold(op_type, known, attrs, results, keeps_order)))
+        data = [constant(value) for value in inputs]
         # Repeating one operand in a Concat is growth too, so only distinct ones count.
         operand_bytes = sum({id(d): d.nbytes for d in data if d is not None}.values())
         for element, shape in results:

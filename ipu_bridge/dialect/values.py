@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -9,6 +10,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array, Dims, DType
 from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.absent import AbsentTensor, Layout
 from ipu_bridge.dialect.marks import Origin
 
 
@@ -22,6 +24,10 @@ def rank(value: ir.Value) -> int:
 
 def dtype(value: ir.Value) -> DType:
     return cast(ir.DataType, value.dtype).numpy()
+
+
+def nbytes(value: ir.Value) -> int:
+    return math.prod(dims(value)) * dtype(value).itemsize
 
 
 def onnx_code(element: DType) -> int:
@@ -44,16 +50,45 @@ def new_constant(data: Array, name: str | None = None) -> ir.Value:
     return value
 
 
+def new_absent(tensor: AbsentTensor, name: str | None = None) -> ir.Value:
+    value = new_value(tensor.dtype.numpy(), tensor.shape.numpy(), name)
+    value.const_value = tensor
+    return value
+
+
+def absent(value: ir.Value | None) -> AbsentTensor | None:
+    """What is known of a constant that has no data."""
+    tensor = None if value is None else value.const_value
+    return tensor if isinstance(tensor, AbsentTensor) else None
+
+
+def is_absent(value: ir.Value | None) -> bool:
+    return absent(value) is not None
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    """Whether operators on it fold. An absent weight is a constant, though it has no contents."""
+    return value is not None and value.const_value is not None and not is_trainable(value)
+
+
+def layout(value: ir.Value | None) -> Layout | None:
+    """Where a constant lies in memory, or would if it were not absent."""
+    if (tensor := absent(value)) is not None:
+        return tensor.layout
+    return None if (data := constant(value)) is None else Layout.of(data)
+
+
 def stored(value: ir.Value) -> Array | None:
     """The contents of a constant or of a trainable weight. It may be a strided view."""
-    return None if value.const_value is None else value.const_value.numpy()
+    return None if value.const_value is None or is_absent(value) else value.const_value.numpy()
 
 
 def constant(value: ir.Value | None) -> Array | None:
-    """The contents of a constant. A trainable weight is not one, since it changes."""
-    if value is None or value.const_value is None or is_trainable(value):
-        return None
-    return value.const_value.numpy()
+    """The contents of a constant. A trainable weight is not one, since it changes.
+
+    An absent weight has no contents, so use `is_constant` where they are not read.
+    """
+    return None if value is None or is_trainable(value) else stored(value)
 
 
 def scalar(value: ir.Value | None) -> float | None:

@@ -20,7 +20,15 @@ from ipu_bridge.base.user_rules import find_user_rule
 from ipu_bridge.dialect import marks, traversal
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.marks import Origin
-from ipu_bridge.dialect.values import constant, dtype, new_value, source_names, source_origins
+from ipu_bridge.dialect.values import (
+    absent,
+    constant,
+    dtype,
+    new_absent,
+    new_value,
+    source_names,
+    source_origins,
+)
 from ipu_bridge.errors import CompileError, InternalError, Problem, Refusal, Unsupported
 from ipu_bridge.lowering import rules, schemas
 from ipu_bridge.lowering.registry import MAX_NODES, Context, Item, NeedsConstant, Rule, find_rule
@@ -292,7 +300,12 @@ class Sweep(Context):
         if value not in self._items:
             if value.const_value is None:
                 raise Refusal(f"nothing produces its input {value.name!r}")
-            self._items[value] = self._initializer(value.name, _widened(value.const_value.numpy()))
+            if (tensor := absent(value)) is not None:
+                held = tensor.as_type(F32) if tensor.dtype == ir.DataType.BFLOAT16 else tensor
+                self._items[value] = new_absent(held, value.name)
+            else:
+                data = _widened(value.const_value.numpy())
+                self._items[value] = self._initializer(value.name, data)
         return self._items[value]
 
     def _initializer(self, name: str | None, data: Array) -> ir.Value:
