@@ -37,6 +37,10 @@ class AbsentTensor(ir.LazyTensor):
         super().__init__(_refuse_to_read, kind, ir.Shape(shape, frozen=True))
         self.layout = layout or Layout(object(), 0, dense_strides(element, shape))
 
+    def copy(self) -> AbsentTensor:
+        """The same weight, which can be given another name."""
+        return AbsentTensor(self.dtype.numpy(), self.shape.numpy(), self.layout)
+
     def as_type(self, element: DType) -> AbsentTensor:
         """A converted copy, whose axes lie in the same order."""
         shape = self.shape.numpy()
@@ -44,9 +48,7 @@ class AbsentTensor(ir.LazyTensor):
 
 
 def _refuse_to_read() -> NoReturn:
-    raise OptionError(
-        "This needs the values of the model's weights, and only its shapes are known."
-    )
+    raise OptionError("This needs the values of the model's weights, which are absent.")
 
 
 def dense_strides(element: DType, shape: Sequence[int]) -> tuple[int, ...]:
@@ -82,6 +84,11 @@ def _new_layout(element: DType, shape: Dims, like: Sequence[int]) -> Layout:
     return Layout(object(), 0, tuple(strides[order.index(axis)] for axis in range(len(shape))))
 
 
+def _moving(numbers: Sequence[int], shape: Dims) -> list[int]:
+    """Those of the numbers, one for each axis, whose axes are longer than one."""
+    return [number for number, size in zip(numbers, shape, strict=True) if size != 1]
+
+
 def _views(
     op_type: str,
     x: AbsentTensor,
@@ -91,16 +98,16 @@ def _views(
 ) -> list[Layout] | None:
     """The layouts of results that share the memory of `x`, or None if they do not."""
     place, before, (element, after) = x.layout, x.shape.numpy(), results[0]
-    strides = place.strides
+    strides, dense = place.strides, dense_strides(element, before)
     match op_type:
         case "Identity" | "Detach":
             return [place]
         case "Transpose":
             return [place._replace(strides=tuple(strides[axis] for axis in attrs["perm"]))]
-        case "Reshape" if strides == dense_strides(element, before):
+        case "Reshape" if _moving(strides, before) == _moving(dense, before):
             return [place._replace(strides=dense_strides(element, after))]
-        case "Reshape" if [n for n in before if n != 1] == [n for n in after if n != 1]:
-            kept = (stride for stride, n in zip(strides, before, strict=True) if n != 1)
+        case "Reshape" if _moving(before, before) == _moving(after, after):
+            kept = iter(_moving(strides, before))
             return [place._replace(strides=tuple(0 if n == 1 else next(kept) for n in after))]
         case "Expand":
             own = (0 if n == 1 else stride for stride, n in zip(strides, before, strict=True))

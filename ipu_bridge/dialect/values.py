@@ -56,6 +56,13 @@ def new_absent(tensor: AbsentTensor, name: str | None = None) -> ir.Value:
     return value
 
 
+def same_constant(value: ir.Value, name: str | None) -> ir.Value:
+    """Another value for the same data, or for the same absent weight."""
+    if (tensor := absent(value)) is not None:
+        return new_absent(tensor.copy(), name)
+    return new_constant(cast(Array, stored(value)), name)
+
+
 def absent(value: ir.Value | None) -> AbsentTensor | None:
     """What is known of a constant that has no data."""
     tensor = None if value is None else value.const_value

@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect.builder import Builder
-from ipu_bridge.dialect.values import constant, dims, rank
+from ipu_bridge.dialect.values import constant, dims, is_absent, rank
 from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.training import Training
 from ipu_bridge.lowering.trips import Trips
@@ -67,6 +67,11 @@ class Context(Builder, abc.ABC):
     def array(self, value: ir.Value, what: str) -> Array:
         """The contents of an operand that must be constant; `what` names it in the error."""
         data = constant(value)
+        if is_absent(value):
+            raise Refusal(
+                f"its {what} must be known when compiling, but comes from a tensor without data",
+                "Give the model with that tensor's values.",
+            )
         if data is None:
             raise NeedsConstant(value, what)
         return data

@@ -12,12 +12,12 @@ from ipu_bridge.dialect import marks, traversal
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.operators import OPERATORS
 from ipu_bridge.dialect.values import (
-    constant,
     dims,
     dtype,
-    new_constant,
+    is_constant,
     new_value,
     operands,
+    same_constant,
     scalar,
 )
 from ipu_bridge.errors import Refusal
@@ -189,7 +189,7 @@ class _RolledLoop:
         read += [self._after[i] for i in kept]
         read += [self._first[i] for i in kept if i in self._before]
         own = {*self.body.inputs, *self._before.values(), *(y for n in nodes for y in n.outputs)}
-        return any(value not in own and constant(value) is None for value in read)
+        return any(value not in own and not is_constant(value) for value in read)
 
     def _hoist(self, nodes: Sequence[ir.Node]) -> list[ir.Node]:
         """Move what is the same in every trip before the loop, and return the other nodes."""
@@ -214,8 +214,8 @@ class _RolledLoop:
 
         def inside(value: ir.Value) -> ir.Value:
             if value not in inner:
-                if (data := constant(value)) is not None:
-                    inner[value] = new_constant(data, value.name)
+                if is_constant(value):
+                    inner[value] = same_constant(value, value.name)
                     marks.copy_marks(value, inner[value])
                 else:
                     inner[value] = _like(value)

@@ -301,7 +301,9 @@ class Sweep(Context):
             if value.const_value is None:
                 raise Refusal(f"nothing produces its input {value.name!r}")
             if (tensor := absent(value)) is not None:
-                held = tensor.as_type(F32) if tensor.dtype == ir.DataType.BFLOAT16 else tensor
+                held = (
+                    tensor.as_type(F32) if tensor.dtype == ir.DataType.BFLOAT16 else tensor.copy()
+                )
                 self._items[value] = new_absent(held, value.name)
             else:
                 data = _widened(value.const_value.numpy())

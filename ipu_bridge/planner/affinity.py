@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from ipu_bridge.dialect.operators import MATRIX_PRODUCTS
-from ipu_bridge.dialect.values import constant, new_constant
+from ipu_bridge.dialect.values import is_constant, nbytes, same_constant
 from ipu_bridge.planner.steps import Buffer, Step, Steps
 
 _MOST_BYTES_SENT = 2**16  # a smaller constant crosses a link in a few microseconds
@@ -51,11 +51,11 @@ def dividing_state(steps: Steps) -> set[Step]:
 def repeat_shared_constants(graph: ir.Graph, ipus: Mapping[ir.Node, int]) -> None:
     """Give each IPU its own name for a large constant that several read. The array stays one."""
     for name, value in list(graph.initializers.items()):
-        if (data := constant(value)) is None or data.nbytes <= _MOST_BYTES_SENT:
+        if not is_constant(value) or nbytes(value) <= _MOST_BYTES_SENT:
             continue
         uses = [use for use in value.uses() if use.node in ipus]
         for ipu in sorted({ipus[use.node] for use in uses})[1:]:
-            graph.register_initializer(own := new_constant(data, f"{name}/ipu{ipu}"))
+            graph.register_initializer(own := same_constant(value, f"{name}/ipu{ipu}"))
             for node, index in uses:
                 if ipus[node] == ipu:
                     node.replace_input_with(index, own)

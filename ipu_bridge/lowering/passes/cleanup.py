@@ -8,7 +8,16 @@ import onnx_ir as ir
 
 from ipu_bridge.dialect.operators import OPERATORS
 from ipu_bridge.dialect.rewrite import remove_if_dead, replace_node
-from ipu_bridge.dialect.values import add_origins, constant, is_pinned, origins
+from ipu_bridge.dialect.values import (
+    add_origins,
+    constant,
+    dims,
+    dtype,
+    is_constant,
+    is_pinned,
+    layout,
+    origins,
+)
 
 
 def remove_dead_nodes(graph: ir.Graph) -> None:
@@ -26,10 +35,9 @@ def merge_duplicates(graph: ir.Graph) -> None:
     nodes: dict[Hashable, ir.Node] = {}
     for node in graph:
         for index, value in enumerate(node.inputs):
-            if value is not None and (data := constant(value)) is not None:
+            if value is not None and is_constant(value):
                 if value not in merged:
-                    content = data.tobytes() if data.size == 1 else (data.ctypes.data, data.strides)
-                    merged[value] = constants.setdefault((data.dtype, data.shape, content), value)
+                    merged[value] = constants.setdefault(_identity(value), value)
                 if merged[value] is not value:
                     node.replace_input_with(index, merged[value])
         if not OPERATORS[node.op_type].pure:
@@ -40,3 +48,9 @@ def merge_duplicates(graph: ir.Graph) -> None:
         if first is not node:
             add_origins(first, origins(node))
             replace_node(node, first.outputs)
+
+
+def _identity(value: ir.Value) -> Hashable:
+    data = constant(value)
+    content = data.tobytes() if data is not None and data.size == 1 else layout(value)
+    return dtype(value), dims(value), content

@@ -25,9 +25,12 @@ from ipu_bridge.dialect.operators import (
 )
 from ipu_bridge.dialect.rewrite import rewrite
 from ipu_bridge.dialect.values import (
+    absent,
     attributes,
     constant,
     dtype,
+    is_constant,
+    new_absent,
     onnx_code,
     operands,
     retype,
@@ -49,7 +52,7 @@ def narrow(graph: ir.Graph) -> None:
     narrowing = _Narrowing()
     rewrite(graph, narrowing.node)
     for index, value in enumerate(graph.outputs):
-        if constant(value) is not None:
+        if is_constant(value):
             try:
                 graph.outputs[index] = narrowing.constant(Builder(graph), value)
             except Refusal as refusal:
@@ -73,7 +76,9 @@ class _Narrowing:
         self.losses: list[tuple[str, float]] = []  # a float64 constant, and how far it moved
 
     def constant(self, g: Builder, value: ir.Value) -> ir.Value:
-        wide = stored(value)
+        wide, tensor = stored(value), absent(value)
+        if tensor is not None and dtype(value) in NARROWER and value not in self._done:
+            self._done[value] = new_absent(tensor.as_type(NARROWER[dtype(value)]), value.name)
         if wide is not None and dtype(value) in NARROWER and value not in self._done:
             element = NARROWER[dtype(value)]
             try:
@@ -103,7 +108,7 @@ class _Narrowing:
                 continue
             if role == DATA and node.op_type in ("Max", "Min"):
                 operand = _clamped_bound(g, operand, node.op_type)
-            if stored(operand) is not None:
+            if operand.const_value is not None:
                 operand = self.constant(g, operand)
             operand = g.cast(operand, I32) if role == INDICES else operand
             if operand is not node.inputs[index]:

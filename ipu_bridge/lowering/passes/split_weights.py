@@ -7,11 +7,17 @@ import functools
 import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.operators import MATRIX_PRODUCTS
 from ipu_bridge.dialect.rewrite import rewrite
-from ipu_bridge.dialect.values import attributes, constant, dims, operands, rank
+from ipu_bridge.dialect.values import (
+    attributes,
+    dims,
+    is_constant,
+    nbytes,
+    operands,
+    rank,
+)
 
 _PIECES_PER_LIMIT = 3  # smaller pieces pack better, and leave room for their temporaries
 
@@ -39,9 +45,9 @@ def _ways_to_split(node: ir.Node) -> list[tuple[int, int, int]]:
     return []
 
 
-def _spans(weight: Array, axis: int, limit: int) -> list[slice]:
-    count = min(weight.shape[axis], -(-weight.nbytes * _PIECES_PER_LIMIT // limit))
-    edges = np.linspace(0, weight.shape[axis], count + 1, dtype=int).tolist()
+def _spans(weight: ir.Value, axis: int, limit: int) -> list[slice]:
+    count = min(dims(weight)[axis], -(-nbytes(weight) * _PIECES_PER_LIMIT // limit))
+    edges = np.linspace(0, dims(weight)[axis], count + 1, dtype=int).tolist()
     return list(map(slice, edges, edges[1:]))
 
 
@@ -73,12 +79,12 @@ def _looked_up_in_turn(g: Builder, node: ir.Node, spans: list[slice]) -> ir.Valu
 def _in_pieces(limit: int, tied: set[ir.Value], g: Builder, node: ir.Node) -> ir.Value | None:
     for place, axis, result_axis in _ways_to_split(node):
         inputs = operands(node)
-        weight = constant(inputs[place])
-        if weight is None or weight.nbytes <= limit:
+        weight = inputs[place]
+        if not is_constant(weight) or nbytes(weight) <= limit:
             continue
         if node.op_type == "Gather" and inputs[0] in tied and attributes(node)["axis"] == 0:
             return _looked_up_in_turn(g, node, _spans(weight, 0, limit))
-        size, pieces = weight.shape[axis], []
+        size, pieces = dims(weight)[axis], []
         for span in _spans(weight, axis, limit):
             own = list(inputs)
             own[place] = _piece(g, inputs[place], axis, span)

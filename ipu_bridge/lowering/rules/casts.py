@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx import numpy_helper
 
 from ipu_bridge.base.dtypes import BF16, DEVICE_DTYPES, F32, F64, I64, U64, Array, DType
-from ipu_bridge.dialect.values import constant, dtype
+from ipu_bridge.dialect.values import absent, constant, dtype, new_absent
 from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.registry import Context, rule
 
@@ -23,6 +23,8 @@ def cast(
     if target == dtype(x):
         return x
     data = constant(x)
+    if (tensor := absent(x)) is not None and to != ir.DataType.STRING:
+        return new_absent(tensor.as_type(F32 if target == BF16 else target))
     if target == BF16 and data is None:
         return _round_to_bfloat16(g, g.cast(x, F32))
     if {dtype(x), target} <= COMPUTABLE:

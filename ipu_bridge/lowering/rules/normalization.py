@@ -14,7 +14,15 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import F32, F64, DType
 from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.builder import Builder, wrap_axis
-from ipu_bridge.dialect.values import constant, dims, dtype, is_trainable, operands, rank
+from ipu_bridge.dialect.values import (
+    constant,
+    dims,
+    dtype,
+    is_constant,
+    is_trainable,
+    operands,
+    rank,
+)
 from ipu_bridge.errors import Refusal
 from ipu_bridge.lowering.idioms.norms import layer_norm, standardize_groups
 from ipu_bridge.lowering.registry import Context, need_rank, rule
@@ -91,7 +99,7 @@ def batch_normalization(
         return _batch_statistics(g, x, parameters, epsilon, momentum, spatial)
     with g.full_precision():
         scale, bias, mean, variance = (_from_channel_axis(g, value, x) for value in parameters)
-        wide = F32 if any(constant(value) is None for value in parameters) else F64
+        wide = F64 if all(map(is_constant, parameters)) else F32
         wide = F64 if dtype(x) == F64 else wide
         deviation = g.op("Sqrt", g.add(g.cast(variance, wide), epsilon))
         factor = g.div(g.cast(scale, wide), deviation)

@@ -9,7 +9,17 @@ import onnx_ir as ir
 
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.rewrite import rewrite
-from ipu_bridge.dialect.values import attributes, constant, dims, dtype, operands, rank, scalar
+from ipu_bridge.dialect.values import (
+    attributes,
+    dims,
+    dtype,
+    is_constant,
+    layout,
+    operands,
+    rank,
+    same_constant,
+    scalar,
+)
 from ipu_bridge.lowering.passes.fusion.matching import (
     inherit_origins,
     made_by,
@@ -43,18 +53,25 @@ def _as_gemm(g: Builder, node: ir.Node, untransposed: _Untransposed) -> ir.Value
     x, weight = operands(node)
     if rank(weight) != 2 or dtype(x).kind != "f" or 0 in dims(x):
         return None
-    data, transpose = constant(weight), made_by(weight, "Transpose")
+    transpose = made_by(weight, "Transpose")
     nodes, right = [node], weight
     if transpose is not None and list(attributes(transpose)["perm"]) == [1, 0]:
         nodes, right = [node, transpose], operands(transpose)[0]
-    elif data is not None and data.T.flags.c_contiguous and not data.flags.c_contiguous:
+    elif _lies_transposed(weight):
         if weight not in untransposed:
-            untransposed[weight] = g.const(data.T, name=weight.name)
+            transposed = g.op("Transpose", weight, perm=[1, 0])
+            untransposed[weight] = same_constant(transposed, weight.name)
         right = untransposed[weight]
     inherit_origins(g, nodes, "Gemm")
     rows = g.reshape(x, [-1, dims(x)[-1]])
     y = g.op("Gemm", rows, right, transB=int(right is not weight))
     return g.reshape(y, dims(node.outputs[0]))
+
+
+def _lies_transposed(matrix: ir.Value) -> bool:
+    """Whether it is a constant whose columns, and not its rows, are dense in memory."""
+    place, (rows, columns), step = layout(matrix), dims(matrix), dtype(matrix).itemsize
+    return place is not None and min(rows, columns) > 1 and place.strides == (step, rows * step)
 
 
 def _with_bias(g: Builder, root: ir.Node, product: ir.Value, bias: ir.Value) -> ir.Value | None:
@@ -72,7 +89,7 @@ def _with_bias(g: Builder, root: ir.Node, product: ir.Value, bias: ir.Value) -> 
     per_column = size == 1 or (size,) == dims(bias)[-1:] == dims(product)[-1:] == matrix[1:]
     if not per_column and not dims(root.outputs[0]) == dims(product) == matrix:
         return None
-    if scaling and per_column and constant(weight) is not None and constant(bias) is not None:
+    if scaling and per_column and is_constant(weight) and is_constant(bias):
         return None  # `fold_into_weights` takes both steps, at no cost at run time
     inherit_origins(g, [*nodes, *scaling, root])
     if factor is not None:

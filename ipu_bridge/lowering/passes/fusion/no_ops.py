@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import DType
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.rewrite import rewrite
-from ipu_bridge.dialect.values import attributes, constant, dims, dtype, operands
+from ipu_bridge.dialect.values import attributes, dims, dtype, is_constant, operands
 from ipu_bridge.lowering.passes.fusion.matching import made_by, operand_orders, uniform
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "And": True, "Or": False}
@@ -23,7 +23,7 @@ def drop_no_ops(graph: ir.Graph) -> None:
 def _simplified(g: Builder, node: ir.Node) -> ir.Value | Sequence[ir.Value] | None:
     inputs, result = operands(node), node.outputs[0]
     x = inputs[0]
-    if all(constant(value) is not None for value in inputs):  # a removed Where can expose these
+    if all(map(is_constant, inputs)):  # a removed Where can expose these
         return g.multi(node.op_type, *node.inputs, **attributes(node))
     if node.op_type in _NEUTRAL:
         for kept, other in operand_orders(node):

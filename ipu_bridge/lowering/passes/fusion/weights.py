@@ -5,19 +5,34 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import F64, HALF_MAX, Array, Dims
+from ipu_bridge.dialect.absent import AbsentTensor
 from ipu_bridge.dialect.builder import Builder
 from ipu_bridge.dialect.rewrite import replace_node, rewrite
-from ipu_bridge.dialect.values import attributes, constant, dims, operands
+from ipu_bridge.dialect.values import (
+    attributes,
+    constant,
+    dims,
+    dtype,
+    is_absent,
+    is_constant,
+    layout,
+    nbytes,
+    new_absent,
+    operands,
+)
 from ipu_bridge.lowering.passes.fusion.matching import inherit_origins, sole_reader
 
 _MAX_COPIED_BYTES = 2**16  # a larger weight is not folded if other nodes read it too
 _HALF_SMALLEST_NORMAL = 2.0**-14
+# In place of absent values, numbers that are neither neutral nor cancel each other.
+_SOME_BIAS, _SOME_OPERAND = 1 / math.pi, 0.75
 
 
 @dataclass
@@ -27,44 +42,57 @@ class _Chain:
     nodes: list[ir.Node]
     scale: Array
     shift: Array
+    is_absent: bool = False  # its numbers are made up, since an operand has no data
 
 
 def fold_into_weights(graph: ir.Graph) -> None:
     # Readers are counted by address, because a tied weight can be several views of one array.
-    arrays = (constant(value) for node in graph for value in node.inputs)
-    readers = Counter(_address(a) for a in arrays if a is not None and a.nbytes > _MAX_COPIED_BYTES)
+    read = (value for node in graph for value in operands(node) if is_constant(value))
+    readers = Counter(_address(value) for value in read if nbytes(value) > _MAX_COPIED_BYTES)
     with np.errstate(all="ignore"):
         rewrite(graph, functools.partial(_fold, readers))
 
 
-def _address(data: Array) -> int:
-    return int(data.ctypes.data)
+def _address(value: ir.Value) -> Hashable:
+    place = layout(value)
+    return place and (place.storage, place.offset)
 
 
-def _fold(readers: Counter[int], g: Builder, layer: ir.Node) -> None:
+def _numbers(value: ir.Value | None, if_absent: float) -> Array | None:
+    if value is not None and is_absent(value):
+        return np.broadcast_to(if_absent, dims(value))
+    return constant(value)
+
+
+def _fold(readers: Counter[Hashable], g: Builder, layer: ir.Node) -> None:
     if layer.op_type not in ("Conv", "ConvTranspose", "Gemm"):
         return
     x, weight, *rest = operands(layer)
-    data = constant(weight)
-    bias = constant(rest[0]) if rest else np.zeros(())
-    if data is None or bias is None or data.dtype.kind != "f":
+    data, element = constant(weight), dtype(weight)
+    bias = _numbers(rest[0], _SOME_BIAS) if rest else np.zeros(())
+    if not is_constant(weight) or bias is None or element.kind != "f":
         return
     chain = _chain_after(layer)
     new_bias = bias * chain.scale + chain.shift
     if not chain.nodes or _overflows(bias, new_bias):
         return
     if (chain.scale != 1).any():
-        if data.nbytes > _MAX_COPIED_BYTES and readers[_address(data)] > 1:
+        if nbytes(weight) > _MAX_COPIED_BYTES and readers[_address(weight)] > 1:
             return
-        scaled = _scaled(layer, data, chain.scale)
-        underflows = _magnitude(scaled) < _HALF_SMALLEST_NORMAL <= _magnitude(data)
-        if underflows or _overflows(data, scaled):
-            return
-        weight = g.const(scaled, name=weight.name)
+        if data is None or chain.is_absent:
+            weight = new_absent(AbsentTensor(element, dims(weight)), weight.name)
+        else:
+            scaled = _scaled(layer, data, chain.scale)
+            underflows = _magnitude(scaled) < _HALF_SMALLEST_NORMAL <= _magnitude(data)
+            if underflows or _overflows(data, scaled):
+                return
+            weight = g.const(scaled, name=weight.name)
     inherit_origins(g, [layer, *chain.nodes])
-    shift = (
-        g.const(new_bias, data.dtype, rest[0].name if rest else None) if new_bias.any() else None
-    )
+    shift, name = None, rest[0].name if rest else None
+    if new_bias.any() and (chain.is_absent or any(map(is_absent, rest))):
+        shift = new_absent(AbsentTensor(element, new_bias.shape), name)
+    elif new_bias.any():
+        shift = g.const(new_bias, element, name)
     y = g.op(layer.op_type, x, weight, shift, **attributes(layer))
     replace_node(chain.nodes[-1], [g.reshape(y, dims(chain.nodes[-1].outputs[0]))])
 
@@ -80,11 +108,12 @@ def _chain_after(layer: ir.Node) -> _Chain:
         elif node.op_type in ("Add", "Sub", "Mul", "Div") and dims(node.outputs[0]) == dims(y):
             constant_is_second = node.inputs[0] is y
             other = node.inputs[1] if constant_is_second else node.inputs[0]
-            data = _per_channel(constant(other), dims(y), channels, inner)
+            data = _per_channel(_numbers(other, _SOME_OPERAND), dims(y), channels, inner)
             step = None if data is None else _step(node.op_type, data, constant_is_second)
             if step is None:
                 break
             chain.nodes += [*reshapes, node]
+            chain.is_absent |= is_absent(other)
             chain.scale, chain.shift = chain.scale * step[0], chain.shift * step[0] + step[1]
             reshapes = []
         else:

@@ -14,9 +14,12 @@ from ipu_bridge.dialect.marks import Origin
 from ipu_bridge.dialect.operators import DATA, MOVEMENT, OPERATORS, SIDE_RESULTS
 from ipu_bridge.dialect.rewrite import rewrite
 from ipu_bridge.dialect.values import (
+    absent,
     constant,
     dtype,
+    is_constant,
     is_pinned,
+    new_absent,
     onnx_code,
     operands,
     origins,
@@ -150,7 +153,7 @@ class _Conversion:
 
         A constant table does not count, because float32 would double its memory.
         """
-        computed = [value for value in floats if constant(value) is None]
+        computed = [value for value in floats if not is_constant(value)]
         moves = node.op_type in MOVEMENT and not self.wanted.isdisjoint(node.outputs)
         return moves and bool(computed) and all(dtype(value) == F32 for value in computed)
 
@@ -166,7 +169,9 @@ class _Conversion:
     def _as(self, g: Builder, value: ir.Value, element: DType) -> ir.Value:
         if value not in self._converted:
             data = constant(value)
-            if data is None:
+            if (tensor := absent(value)) is not None:
+                self._converted[value] = new_absent(tensor.as_type(element), value.name)
+            elif data is None:
                 self._converted[value] = g.cast(value, element)
             else:  # the conversion saturates, so a huge mask value stays finite
                 self._converted[value] = g.const(converted(data, element), name=value.name)

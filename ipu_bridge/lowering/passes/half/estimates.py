@@ -119,6 +119,15 @@ def of_constant(data: Array) -> Estimate:
     return Estimate(low, high, peak, least, Stage.CONSTANT, is_whole, whole_part, has_mask=has_mask)
 
 
+def of_absent(element: DType, size: int) -> Estimate:
+    """A weight without data is taken to be as trained weights are: of both signs, and within 1."""
+    if element.kind != "f":
+        return replace(of_dtype(element), stage=Stage.CONSTANT)
+    if element == F16 and size > _MOST_ELEMENTS_STUDIED:
+        return Estimate(stage=Stage.CONSTANT)
+    return Estimate(-1, 1, stage=Stage.CONSTANT)
+
+
 def union(parts: Sequence[Estimate]) -> Estimate:
     """A value whose elements each come from one of `parts`."""
     if len(parts) == 1:

@@ -21,13 +21,23 @@ from ipu_bridge.dialect.operators import (
     Results,
     operators_with,
 )
-from ipu_bridge.dialect.values import attributes, constant, dims, dtype, is_pinned, operands, scalar
+from ipu_bridge.dialect.values import (
+    attributes,
+    constant,
+    dims,
+    dtype,
+    is_absent,
+    is_pinned,
+    operands,
+    scalar,
+)
 from ipu_bridge.lowering.passes.half import arithmetic
 from ipu_bridge.lowering.passes.half.estimates import (
     ORDINARY,
     ORDINARY_LEAST,
     Estimate,
     Stage,
+    of_absent,
     of_constant,
     of_dtype,
     union,
@@ -63,6 +73,8 @@ class Estimates:
                 self._known[value] = self._result(node, index)
 
     def __getitem__(self, value: ir.Value) -> Estimate:
+        if value not in self._known and is_absent(value):
+            self._known[value] = of_absent(dtype(value), math.prod(dims(value)))
         if value not in self._known:
             data = constant(value)  # None for a trainable weight, which may become anything
             self._known[value] = ORDINARY if data is None else of_constant(data)
