@@ -22,6 +22,7 @@ from ipu_bridge.errors import (
 if TYPE_CHECKING:
     from ipu_bridge.api.compiling import compile, load
     from ipu_bridge.api.model import Model
+    from ipu_bridge.api.planning import plan
     from ipu_bridge.autodiff.optimizers import LAMB, SGD, Adam, AdamW, RMSprop
     from ipu_bridge.frontends.preprocess import Preprocess
     from ipu_bridge.generation.generator import Generator
@@ -53,6 +54,7 @@ __all__ = [
     "connect",
     "load",
     "operator",
+    "plan",
 ]
 
 # Loaded on first use: onnx and its companions take a second, which `--help` should not pay.
@@ -65,6 +67,7 @@ _HOMES = {
     "Trainer": "training.trainer",
     "connect": "serving.client",
     "operator": "lowering.user_operators",
+    "plan": "api.planning",
 }
 
 _forks.let_children_exit()

@@ -110,11 +110,18 @@ def loaded_with(path: StrPath, given: Options) -> Executable:
 
 
 def source_for(
-    given: Any, options: Options, example_inputs: Any, input_shapes: Any, preprocess: Any
+    given: Any,
+    options: Options,
+    example_inputs: Any,
+    input_shapes: Any,
+    preprocess: Any,
+    weightless: bool = False,
 ) -> Source:
     feeding = [output for output in options.state.values() if isinstance(output, str)]
     ends = (*options.outputs, *feeding) if options.outputs else ()
-    source = open_source(given, example_inputs, input_shapes, tuple(dict.fromkeys(ends)))
+    source = open_source(
+        given, example_inputs, input_shapes, tuple(dict.fromkeys(ends)), weightless=weightless
+    )
     return source if preprocess is None else Preprocessed(source, preprocess)
 
 

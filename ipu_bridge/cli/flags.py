@@ -24,12 +24,9 @@ if TYPE_CHECKING:
     from ipu_bridge.interface.signature import TensorSpec
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        help="an ONNX, TinyMaix or .ipub file, a Paddle file or prefix, or a folder with one model",
-    )
+def add_model(parser: argparse.ArgumentParser, more_kinds: str = "") -> None:
+    kinds = "an ONNX, TinyMaix or .ipub file, a Paddle file or prefix, or a folder with one model"
+    parser.add_argument("model", metavar="MODEL", help=kinds + more_kinds)
     add_compile_flags(parser)
 
 

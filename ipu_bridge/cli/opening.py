@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 
 
 def is_executable(path: str) -> bool:
-    return model_path(as_path(path)).suffix.lower() == ".ipub"
+    from ipu_bridge.frontends.weightless import config_file
+
+    return not config_file(path) and model_path(as_path(path)).suffix.lower() == ".ipub"
 
 
 def is_generator(path: str) -> bool:
@@ -35,14 +37,16 @@ def is_generator(path: str) -> bool:
 
 
 def request(
-    arguments: argparse.Namespace, path: str, with_examples: bool = False
+    arguments: argparse.Namespace, path: str, with_examples: bool = False, weightless: bool = False
 ) -> tuple[Source, Request]:
     """Input files, where the command has them, are the sample that `--precision auto` needs."""
     from ipu_bridge.api.compiling import source_for
     from ipu_bridge.compiler.request import make_request
 
     options = flags.options(arguments)
-    source = source_for(path, options, None, None, _preprocess(arguments))
+    source = source_for(
+        path, options, None, dict(arguments.shape), _preprocess(arguments), weightless
+    )
     request_for = functools.partial(
         make_request,
         source,

@@ -12,7 +12,7 @@ from ipu_bridge.errors import OptionError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_model(parser)
+    flags.add_model(parser, "; or, without weights, a config.json of transformers or its folder")
     parser.add_argument("--html", dest="output", type=Path, metavar="FILE", help="write a web page")
     text = "find the largest batch that fits on --num-ipus, or on as many as one sample needs"
     parser.add_argument("--max-batch", action="store_true", help=text)
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         report = executable.entries[MAIN].variants[-1].report
     else:
         with progress("Planning"):
-            source, request = opening.request(arguments, arguments.model)
+            source, request = opening.request(arguments, arguments.model, weightless=True)
             request = settle_precision(source, request)
             if arguments.max_batch:
                 found["max_batch"], report = largest_batch(source, request)

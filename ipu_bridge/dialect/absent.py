@@ -16,6 +16,8 @@ import onnx_ir as ir
 from ipu_bridge.base.dtypes import Array, Dims, DType
 from ipu_bridge.errors import OptionError
 
+USE_PLAN = "ipu_bridge.plan and `ipu-bridge report` estimate a model without its weights."
+
 
 class Layout(NamedTuple):
     """Where a constant lies. Two of one dtype and shape with equal layouts are the same."""

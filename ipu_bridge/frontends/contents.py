@@ -109,6 +109,12 @@ def model_path(path: Path, suffixes: Collection[str] = MODEL_SUFFIXES) -> Path:
     raise FileError(message)
 
 
+def holds_model(folder: Path) -> bool:
+    """Whether the folder has at least one file that `model_path` would consider."""
+    has_own = any(path.suffix.lower() in MODEL_SUFFIXES for path in folder.iterdir())
+    return has_own or bool(programs_in(folder) or programs_by_content(folder))
+
+
 def refuse_other_formats(path: Path, expected: str) -> None:
     """Name a file that is plainly not of the `expected` kind. Its suffix does not count."""
     checked_size(path, "the model")

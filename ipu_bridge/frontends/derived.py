@@ -22,7 +22,7 @@ class _Derived(Source):
         self.inputs, self.state, self.default_rows = inner.inputs, inner.state, inner.default_rows
         self.examples, self.example_shapes = inner.examples, inner.example_shapes
         self.convention, self.counters = inner.convention, inner.counters
-        self.allows_other_sizes = inner.allows_other_sizes
+        self.allows_other_sizes, self.has_weights = inner.allows_other_sizes, inner.has_weights
         self._latest: tuple[ir.Model, ir.Model] | None = None  # the inner graph, and ours
 
     @abc.abstractmethod

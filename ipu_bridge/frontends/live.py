@@ -30,14 +30,14 @@ _log = logging.getLogger("ipu_bridge")
 
 
 def is_paddle_layer(given: Any) -> bool:
-    return _is_a(given, "paddle.nn", "Layer")
+    return is_a(given, "paddle.nn", "Layer")
 
 
 def is_torch_model(given: Any) -> bool:
-    return _is_a(given, "torch.nn", "Module") or _is_a(given, "torch.export", "ExportedProgram")
+    return is_a(given, "torch.nn", "Module") or is_a(given, "torch.export", "ExportedProgram")
 
 
-def _is_a(given: Any, module: str, class_name: str) -> bool:
+def is_a(given: Any, module: str, class_name: str) -> bool:
     """A framework that was never imported has no objects, so it is not imported to ask."""
     return isinstance(given, getattr(sys.modules.get(module), class_name, ()))
 
@@ -74,7 +74,7 @@ class LiveSource(Source):
         failures = []
         for binding in readings:
             try:
-                run = self._eager.run(binding, _probes(binding), state=None)
+                run = self._first_run(binding)
             except CompileError as error:
                 failures.append(error)
                 continue
@@ -85,6 +85,9 @@ class LiveSource(Source):
                 )
             return binding, run
         raise failures[0]
+
+    def _first_run(self, binding: Binding) -> Run:
+        return self._eager.run(binding, _probes(binding), state=None)
 
     def _find_state(self, run: Run) -> None:
         eager, binding = self._eager, self._binding

@@ -21,6 +21,7 @@ from ipu_bridge.frontends.paddle.location import ModelFiles, locate
 from ipu_bridge.frontends.paddle.static_program import as_static_program
 from ipu_bridge.frontends.source import Provider, Source
 from ipu_bridge.frontends.stored import StoredSource
+from ipu_bridge.frontends.weightless import open_weightless
 
 if TYPE_CHECKING:
     from ipu_bridge.frontends.paddle.reader import SavedModel
@@ -32,12 +33,18 @@ def open_source(
     input_shapes: Any = None,
     ends: Sequence[str] = (),
     training: bool = False,
+    weightless: bool = False,
 ) -> Source:
-    """Only a live model needs examples or shapes. What follows the tensors `ends` may be lost."""
+    """Only a live model needs examples or shapes. What follows the tensors `ends` may be lost.
+
+    A source that lacks weights is refused, unless `weightless` says that it will only be planned.
+    """
     if example_inputs is not None and input_shapes:
         raise OptionError("Give input_shapes or example_inputs, not both.")
     if isinstance(given, Provider):
         return given._as_source(example_inputs, input_shapes)
+    if found := open_weightless(given, example_inputs, input_shapes, weightless):
+        return found
     if is_paddle_layer(given):
         from ipu_bridge.frontends.paddle.layer_source import LayerSource
 
@@ -51,7 +58,7 @@ def open_source(
 
         return ModuleSource(given, example_inputs, input_shapes)
     with rare_collections():
-        stored = _stored(given, ends, mapped=False)
+        stored = _stored(given, ends, mapped=False, weightless=weightless)
         if isinstance(stored, ir.Model):
             return StoredSource(stored, training)
         from ipu_bridge.frontends.paddle.saved_source import SavedSource
@@ -69,7 +76,9 @@ def read(given: Any, ends: Sequence[str] = (), mapped: bool = False) -> ir.Model
     return stored if isinstance(stored, ir.Model) else stored.to_onnx(ends)
 
 
-def _stored(given: Any, ends: Sequence[str], mapped: bool) -> ir.Model | SavedModel:
+def _stored(
+    given: Any, ends: Sequence[str], mapped: bool, weightless: bool = False
+) -> ir.Model | SavedModel:
     if static := as_static_program(given):
         from ipu_bridge.frontends.paddle import static_reader
 
@@ -82,13 +91,13 @@ def _stored(given: Any, ends: Sequence[str], mapped: bool) -> ir.Model | SavedMo
 
             return reader.load(files, mapped)
         if isinstance(given, Path):
-            return _from_path(given)
+            return _from_path(given, weightless)
     if isinstance(given, bytes | bytearray | memoryview):
-        return onnx_reader.from_bytes(bytes(given))
+        return onnx_reader.from_bytes(bytes(given), weightless)
     if isinstance(given, ir.Model):
         return given.clone()
     if isinstance(given, onnx.ModelProto):
-        return onnx_reader.from_proto(given)
+        return onnx_reader.from_proto(given, weightless=weightless)
     raise OptionError(
         f"Cannot compile an object of type {type(given).__name__}. Give a model's path, ONNX as "
         "bytes or a ModelProto, Paddle's (program, weights), a paddle.nn.Layer, a "
@@ -119,13 +128,13 @@ def _path_or_bytes(given: Any) -> Path | bytes:
     return bytes(given) if isinstance(given, bytes | bytearray | memoryview) else as_path(given)
 
 
-def _from_path(path: Path) -> ir.Model:
+def _from_path(path: Path, weightless: bool) -> ir.Model:
     if path.suffix.lower() == ".ipub":
         raise OptionError(f"{path} is already compiled. Open it with ipu_bridge.load.")
     if path.suffix.lower() == ".tmdl":
         return tinymaix.read(path)
     contents.refuse_other_formats(path, "an ONNX model")
-    return onnx_reader.from_file(path)
+    return onnx_reader.from_file(path, weightless)
 
 
 @contextlib.contextmanager

@@ -44,6 +44,7 @@ class Source(abc.ABC):
     state: Mapping[str, Carried] = {}
     counters: Mapping[str, Counter] = {}
     convention = Convention()  # its results are given by their positions among the outputs
+    has_weights = True  # without all of them it can be planned, but not run
     allows_other_sizes = False  # whether the user may override a size that an input declares
 
     @abc.abstractmethod

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array, Dims, DType
 from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.values import is_absent
 from ipu_bridge.errors import OptionError
 from ipu_bridge.frontends.live import is_paddle_layer
 from ipu_bridge.frontends.onnx.for_training import prepare_for_training
@@ -28,6 +29,8 @@ class StoredSource(Source):
         """It takes the model over, and may change it."""
         graph, self._model = model.graph, model
         self.state = lift_variables(model)
+        scopes = (graph, *graph.subgraphs())
+        self.has_weights = not any(is_absent(v) for g in scopes for v in g.initializers.values())
         is_paddle = any(map(marks.PARAMETER.is_on, graph.initializers.values()))
         self._held_still = prepare_for_training(model) if training and not is_paddle else []
         self.inputs = tuple(

@@ -18,6 +18,7 @@ from ipu_bridge.base.dtypes import HALF_MAX
 from ipu_bridge.compiler.request import Request
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.values import operands, origins
+from ipu_bridge.errors import OptionError
 from ipu_bridge.executable.executable import Variant
 from ipu_bridge.frontends.source import Source
 from ipu_bridge.inspection.errors import Deviation, largest, output_errors
@@ -41,6 +42,11 @@ def settle_precision(source: Source, request: Request) -> Request:
     options = request.options
     if options.precision != "auto":
         return request
+    if not source.has_weights:
+        raise OptionError(
+            'precision="auto" runs the model to choose, and this one has no weights. Plan it with '
+            'precision="fp16" or "fp32".'
+        )
     trial = trial_of(source, request, 'precision="auto"')
 
     def half_with(kept: Sequence[str]) -> dict[str, Any]:

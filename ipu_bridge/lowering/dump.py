@@ -18,7 +18,7 @@ from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.loops import capture_by_name, with_bodies
 from ipu_bridge.dialect.names import UniqueNames
 from ipu_bridge.dialect.operators import GRAPHCORE, IR_VERSION, OPSET
-from ipu_bridge.dialect.values import onnx_code, operands, origins, stored
+from ipu_bridge.dialect.values import dims, dtype, is_absent, onnx_code, operands, origins, stored
 from ipu_bridge.errors import FileError
 
 _INLINE_BYTES = 1024  # shapes, axes and small vectors stay in the file, where a viewer shows them
@@ -65,6 +65,9 @@ class Dump:
         constants = {name: data for v, name in names.items() if (data := stored(v)) is not None}
         self._store_large(constants.values(), f"{stem}.data")
         proto.initializer.extend(self._initializer(name, data) for name, data in constants.items())
+        for value in filter(is_absent, names):  # it has no data to write, so it becomes an input
+            kind = onnx_code(dtype(value))
+            proto.input.append(helper.make_tensor_value_info(names[value], kind, dims(value)))
         opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(GRAPHCORE, 1)]
         model = helper.make_model(
             proto, opset_imports=opsets, ir_version=IR_VERSION, producer_name="ipu_bridge"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -11,7 +12,10 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ipu_bridge.base.files import checked_size, real_path
+from ipu_bridge.dialect.absent import USE_PLAN, AbsentTensor
 from ipu_bridge.errors import FileError
+
+_log = logging.getLogger("ipu_bridge")
 
 
 class ExternalData:
@@ -21,6 +25,22 @@ class ExternalData:
         self._model_path = model_path
         self._located: dict[str, Path] = {}
         self._contents: dict[Path, NDArray[np.uint8]] = {}
+        self._missing: set[str] = set()
+
+    def absent(self, tensor: object) -> AbsentTensor | None:
+        """An absent weight in place of a tensor whose file is not there."""
+        if not isinstance(tensor, ir.ExternalTensor):
+            return None
+        location = str(tensor.location)
+        if location not in self._missing:
+            if self._model_path is not None and self._path(location, tensor.name).exists():
+                return None
+            self._missing.add(location)
+            if len(self._missing) == 1:
+                _log.info("%s is missing, so the plan goes by its weights' shapes.", location)
+        if min(tensor.shape.numpy(), default=0) < 0:
+            raise FileError(f"The weight {tensor.name!r} is damaged: its shape is {tensor.shape}.")
+        return AbsentTensor(tensor.dtype.numpy(), tensor.shape.numpy())
 
     def read(self, tensor: ir.ExternalTensor) -> NDArray[Any]:
         location = str(tensor.location)
@@ -43,10 +63,18 @@ class ExternalData:
         return data.view(tensor.dtype.numpy()).reshape(shape)
 
     def _locate(self, location: str, weight: str | None) -> Path:
+        path = self._path(location, weight)
+        try:
+            checked_size(path, "the external data")
+        except FileError as error:
+            raise error if path.exists() else FileError(f"{error} {USE_PLAN}") from None
+        return real_path(path)
+
+    def _path(self, location: str, weight: str | None) -> Path:
         if self._model_path is None:
             raise FileError(
                 f"The weight {weight!r} is in the external file {location!r}, and a model given "
-                "in memory has no folder. Give the model's path."
+                f"in memory has no folder. Give the model's path. {USE_PLAN}"
             )
         relative = PureWindowsPath(location)  # splits at either kind of slash
         path = self._model_path.parent.joinpath(*relative.parts)
@@ -57,8 +85,7 @@ class ExternalData:
                 f"The external data of {weight!r} is at {location!r}, outside the model's folder. "
                 "Keep the data file beside the model."
             )
-        checked_size(path, "the external data")
-        return target
+        return path
 
 
 def _homes(model_path: Path) -> list[Path]:

@@ -20,14 +20,14 @@ MAX_FILE_BYTES = 2**31  # protobuf's own limit; larger models use external data
 MAX_INLINED_NODES = 500_000
 
 
-def from_file(path: Path) -> ir.Model:
+def from_file(path: Path, weightless: bool = False) -> ir.Model:
     if checked_size(path, "the model") >= MAX_FILE_BYTES:
         raise FileError(f"{path} is not an ONNX model: those are below 2 GiB, with external data.")
-    return from_proto(_parse(path.read_bytes(), str(path)), path)
+    return from_proto(_parse(path.read_bytes(), str(path)), path, weightless)
 
 
-def from_bytes(data: bytes) -> ir.Model:
-    return from_proto(_parse(data, "The data"))
+def from_bytes(data: bytes, weightless: bool = False) -> ir.Model:
+    return from_proto(_parse(data, "The data"), weightless=weightless)
 
 
 def _parse(data: bytes, label: str) -> onnx.ModelProto:
@@ -39,8 +39,13 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
         raise FileError(f"{label} is not an ONNX model, or is truncated or damaged.") from error
 
 
-def from_proto(proto: onnx.ModelProto, path: Path | None = None) -> ir.Model:
-    """The result shares nothing with `proto`, which is left as it was."""
+def from_proto(
+    proto: onnx.ModelProto, path: Path | None = None, weightless: bool = False
+) -> ir.Model:
+    """The result shares nothing with `proto`, which is left as it was.
+
+    With `weightless`, initializers whose external data is missing become absent weights.
+    """
     label = str(path or "The model")
     if not proto.graph.output:
         raise FileError(f"{label} is empty or not an ONNX model: it has no graph with outputs.")
@@ -56,7 +61,7 @@ def from_proto(proto: onnx.ModelProto, path: Path | None = None) -> ir.Model:
             _check_intact(graph, label)
             _normalize(graph, label)
         _limit_inlining(model, label)
-        _load_tensors(model, ExternalData(path), label)
+        _load_tensors(model, ExternalData(path), label, weightless)
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -148,7 +153,7 @@ def _limit_inlining(model: ir.Model, label: str) -> None:
         raise FileError(f"{label} has functions that call each other without end.") from None
 
 
-def _load_tensors(model: ir.Model, external: ExternalData, label: str) -> None:
+def _load_tensors(model: ir.Model, external: ExternalData, label: str, weightless: bool) -> None:
     """Decode each tensor once. Nothing then refers to the protobuf, so its memory is freed."""
 
     def loaded(tensor: ir.TensorProtocol, name: str | None) -> ir.TensorProtocol:
@@ -168,13 +173,28 @@ def _load_tensors(model: ir.Model, external: ExternalData, label: str) -> None:
     for top in _graphs(model):
         for graph in (top, *top.subgraphs()):
             for name, value in graph.initializers.items():
-                if value.const_value is not None:
+                if weightless and (absent := external.absent(value.const_value)) is not None:
+                    value.const_value = absent
+                elif value.const_value is not None:
                     value.const_value = loaded(value.const_value, name)
-            for node in graph:
+            for node in list(graph):
+                stored = node.attributes.get("value") if node.op_type == "Constant" else None
+                if weightless and stored and (absent := external.absent(stored.value)) is not None:
+                    _replace_by_initializer(graph, node, absent)
+                    continue
                 for name, attribute in list(node.attributes.items()):
                     if attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
                         tensor = loaded(attribute.value, node.name or node.outputs[0].name)
                         node.attributes[name] = ir.AttrTensor(name, tensor)
+
+
+def _replace_by_initializer(graph: ir.Graph, constant: ir.Node, tensor: ir.TensorProtocol) -> None:
+    (result,) = constant.outputs
+    weight = ir.Value(name=result.name, const_value=tensor)
+    weight.type, weight.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.dims)
+    result.replace_all_uses_with(weight, replace_graph_outputs=True)
+    graph.remove(constant, safe=True)
+    graph.register_initializer(weight)
 
 
 def _has_data(tensor: ir.TensorProtocol) -> bool:

@@ -26,7 +26,7 @@ def read_and_run(
     exported: Any, feeds: Mapping[str, Array], for_training: bool
 ) -> tuple[ir.Model, list[Array] | None]:
     """A model that shares nothing with torch, and its results if ONNX Runtime can run it."""
-    _separate_outputs(exported.model.graph)
+    separate_outputs(exported.model.graph)
     if for_training:
         _settle_dropout(exported.model.graph)
     weights = exported.model.graph.initializers.values()
@@ -40,7 +40,7 @@ def read_and_run(
         return reader.from_file(path), results
 
 
-def _separate_outputs(graph: ir.Graph) -> None:
+def separate_outputs(graph: ir.Graph) -> None:
     """An output that is an input, a weight or another output needs a name of its own."""
     for index, value in enumerate(list(graph.outputs)):
         if value.producer() is None or value in graph.outputs[:index]:
@@ -99,6 +99,11 @@ def name_tensors(graph: ir.Graph, inputs: Sequence[str], module: Any) -> None:
     for name, value in weights.items():
         value.name = name
         graph.register_initializer(value)
+
+
+def written_buffers(program: Any) -> list[str]:
+    """The keys, in the user's module, of the buffers that an exported program updates."""
+    return [key.removeprefix(_PREFIX) for key in program.graph_signature.buffers_to_mutate.values()]
 
 
 def _free_names(graph: ir.Graph, names: Collection[str]) -> None:

@@ -67,8 +67,20 @@ class ModuleSource(LiveSource):
         eager = self._eager_in(training)
         probes = {name: varied(example) for name, example in examples.items()}
         expected = self._run_eagerly(probes, training)
-        with eager.in_modes(_EXPORT_FAILS, _WHAT_EXPORTS), eager.restored(self.state), _quietly():
-            exported = torch.onnx.export(
+        with eager.in_modes(_EXPORT_FAILS, _WHAT_EXPORTS), eager.restored(self.state):
+            exported = self._exported(eager, examples)
+            model, captured = read_and_run(exported, probes, training)
+        if captured is None:  # the next best is the program that the ONNX was translated from
+            with eager.running(), eager.restored(self.state):
+                results = exported.exported_program.module()(*map(eager.tensor, probes.values()))
+                captured = list(map(as_array, results))
+        self._compare(eager, captured, expected, probes)
+        self._annotate(model.graph, exported, list(examples), eager)
+        return model
+
+    def _exported(self, eager: EagerModule, examples: Mapping[str, Array]) -> Any:
+        with _quietly():
+            return torch.onnx.export(
                 _Flat(eager, self._binding, list(self.state)),
                 tuple(map(eager.tensor, examples.values())),
                 dynamo=True,
@@ -77,17 +89,13 @@ class ModuleSource(LiveSource):
                 optimize=self._runs_optimizer and not self._is_trained,
                 custom_translation_table=TRANSLATIONS,
             )
-            model, captured = read_and_run(exported, probes, training)
-        if captured is None:  # the next best is the program that the ONNX was translated from
-            with eager.running(), eager.restored(self.state):
-                results = exported.exported_program.module()(*map(eager.tensor, probes.values()))
-                captured = list(map(as_array, results))
-        self._compare(eager, captured, expected, probes)
-        mark_scopes(model.graph, exported.exported_program)
-        name_tensors(model.graph, list(examples), eager.model)
-        mark_strict_lookups(model.graph)
-        mark_unordered_ties(model.graph)
-        return model
+
+    @staticmethod
+    def _annotate(graph: ir.Graph, exported: Any, inputs: list[str], eager: EagerModule) -> None:
+        mark_scopes(graph, exported.exported_program)
+        name_tensors(graph, inputs, eager.model)
+        mark_strict_lookups(graph)
+        mark_unordered_ties(graph)
 
     def _compare(
         self,

@@ -118,6 +118,12 @@ def _read_model(origin: str) -> Any:
     return model
 
 
+def read_config(file: Path) -> Any:
+    note_read(file, "the config")
+    with _reading("config", str(file)):
+        return _transformers().AutoConfig.from_pretrained(str(file), trust_remote_code=False)
+
+
 def _generating_class(config: Any, origin: str) -> Any:
     library = _transformers()
     kinds = [(library.MODEL_FOR_CAUSAL_LM_MAPPING, library.AutoModelForCausalLM)]
