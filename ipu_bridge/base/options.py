@@ -86,6 +86,26 @@ def _number_or_word(word: str) -> int | str:
     return int(word) if word.removeprefix("-").isdecimal() else word
 
 
+def _proportions(option: str, given: Any) -> float | str | tuple[float, ...]:
+    if isinstance(given, str):
+        if given != "auto":
+            raise OptionError(f'{option} must be a number, a list of them or "auto"; got {given!r}.')
+        return given
+    if isinstance(given, np.ndarray):
+        given = given.tolist()
+    if not isinstance(given, list | tuple):
+        return number(option, given, low=0.01, high=1)
+    count(f"The length of {option}", len(given), MAX_IPUS)
+    return tuple(number(option, share, low=0.01, high=1) for share in given)
+
+
+def _shares_or_word(word: str) -> float | str | list[float]:
+    try:
+        return [float(share) for share in word.split(",")] if "," in word else float(word)
+    except ValueError:
+        return word
+
+
 def _json_or_word(word: str) -> Any:
     try:
         return json.loads(word.lower() if word in ("True", "False") else word)
@@ -172,12 +192,16 @@ class Options:
         action=argparse.BooleanOptionalAction,
     )
     partials: str = _choice("float", PARTIALS, "the running sums of half-precision products")
-    available_memory_proportion: float = _option(
-        0.6,
-        partial(number, low=0.01, high=1),
-        "the share of a tile that one product's temporaries may take",
-        type=float,
-        metavar="SHARE",
+    available_memory_proportion: float | str | tuple[float, ...] = _option(
+        "auto",
+        _proportions,
+        "the share of a tile that one product's temporaries may take, or a list with one for each "
+        'IPU; "auto" is the largest estimated to fit',
+        type=_shares_or_word,
+        metavar="SHARE[,SHARE...]|auto",
+    )
+    max_ipus: int | None = _option(
+        None, _optional_count, "the most IPUs that the planner may take, in all replicas", type=int
     )
     batch_size: int | None = _option(
         None,
@@ -224,6 +248,30 @@ class Options:
             raise OptionError(
                 f"split_at makes {len(self.split_at) + 1} stages, but num_ipus is {self.num_ipus}."
             )
+        shares, ipus = self.available_memory_proportion, self.ipus_asked_for
+        if isinstance(shares, tuple) and len(shares) != ipus:
+            raise OptionError(
+                f"available_memory_proportion lists {len(shares)} IPU(s), but the model is to take "
+                f"{ipus}. Give one share for each IPU, or one number for all."
+            )
+        needed = self.replicas * (1 if isinstance(ipus, str) else ipus)
+        if self.max_ipus and needed > self.max_ipus:
+            raise OptionError(
+                f"max_ipus is {self.max_ipus}, but the IPUs and replicas asked for make {needed}."
+            )
+
+    @property
+    def ipus_asked_for(self) -> int | str:
+        """The IPUs of one replica, by whichever option fixes them, or "auto"."""
+        shares = self.available_memory_proportion
+        if self.split_at:
+            return len(self.split_at) + 1
+        return len(shares) if isinstance(shares, tuple) and self.num_ipus == "auto" else self.num_ipus
+
+    @property
+    def most_ipus(self) -> int:
+        """The most IPUs that one replica may take."""
+        return min(MAX_IPUS, self.max_ipus // self.replicas) if self.max_ipus else MAX_IPUS
 
     @property
     def micro_batches(self) -> int:

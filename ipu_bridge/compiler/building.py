@@ -30,11 +30,12 @@ from ipu_bridge.interface.signature import Shapes, Signature, common_signature, 
 from ipu_bridge.lowering.pipeline import Lowered, lower
 from ipu_bridge.lowering.specialize import chosen_outputs
 from ipu_bridge.planner.kernels import nbytes
-from ipu_bridge.planner.plan import Plan, largest_weight
+from ipu_bridge.planner.plan import Plan, finer_split, largest_weight
 from ipu_bridge.planner.report import Report
 from ipu_bridge.planner.report.text import warning
 from ipu_bridge.planner.stages import TrainingLoad
 
+_MOST_RESPLITS = 3
 _log = logging.getLogger("ipu_bridge")
 
 
@@ -111,13 +112,30 @@ def recorded(request: Request) -> dict[str, object]:
 
 @rare_collections()
 def build_variant(source: Source, request: Request, shapes: Mapping[str, Dims]) -> Variant:
-    """Compile one shape. `shapes` has the state's too."""
+    """Compile one shape. `shapes` has the state's too.
+
+    Weights that keep the model from fitting are split into ever smaller pieces, while that helps.
+    """
+    limit = largest_weight(request.options)
+    variant = _with_weights_up_to(limit, source, request, shapes)
+    for _ in range(_MOST_RESPLITS):
+        if not (limit := finer_split(variant.report, limit)):
+            break
+        finer = _with_weights_up_to(limit, source, request, shapes)
+        if finer.report.peak_tile_bytes >= variant.report.peak_tile_bytes:
+            break
+        variant = finer
+    return variant
+
+
+def _with_weights_up_to(
+    limit: int | None, source: Source, request: Request, shapes: Mapping[str, Dims]
+) -> Variant:
     model = source.graph(with_constants(request, shapes))
     feeding = state.feeding_outputs(model.graph, request)
     options = state.with_state_outputs(request.options, model.graph, feeding)
     request = replace(request, options=options, dump=dump_folder(request, shapes))
     try:
-        limit = largest_weight(options)
         lowered = lower(model, shapes, request.constants, options, None, limit, request.dump)
     except CompileError as refusal:
         if not options.host_fallback:

@@ -18,6 +18,7 @@ from ipu_bridge.planner.constants import Constants, fitted_constants, measured_e
 from ipu_bridge.planner.costs import CostModel
 from ipu_bridge.planner.kernels import Map, Reduction
 from ipu_bridge.planner.products import Machine
+from ipu_bridge.planner.proportions import POPLARS_DEFAULT, Proportions
 from ipu_bridge.planner.report import IpuEstimate, LayerEstimate, Report, TensorEstimate
 from ipu_bridge.planner.schedule import schedule
 from ipu_bridge.planner.sharding import Sharding
@@ -27,11 +28,33 @@ from ipu_bridge.planner.targets import TARGETS
 from ipu_bridge.planner.transfers import Streams, host_seconds
 
 _LARGEST_SHOWN = 5
+_LEAST_SPLIT = 0.1  # of an IPU; a smaller weight is not what keeps a model from fitting
 
 
 def largest_weight(options: Options) -> int | None:
     """The bytes above which lowering splits a weight, so that an IPU has room to use it."""
-    return None if options.num_ipus == 1 else int(0.7 * TARGETS[options.target].memory_bytes)
+    is_alone = 1 in (options.ipus_asked_for, options.most_ipus)
+    return None if is_alone else int(0.7 * TARGETS[options.target].memory_bytes)
+
+
+def finer_split(report: Report, limit: int | None) -> int | None:
+    """A lower limit than this one, if a weight takes much of an IPU that is too full.
+
+    A product needs room for its result and its temporaries too, which only a plan shows.
+    """
+    if limit is None or report.fits:
+        return None
+    memory = TARGETS[report.target].memory_bytes
+    too_full = {i for i, ipu in enumerate(report.ipus) if ipu.peak_tile_bytes > report.tile_bytes}
+    sizes = (
+        layer.weight_bytes
+        for layer in report.layers
+        if layer.ipu in too_full and layer.weight_bytes <= limit
+    )
+    largest = max(sizes, default=0)
+    # No piece is small enough if one activation alone is too large.
+    has_room = all(t.size < memory for t in report.largest_tensors if t.kind != "weight")
+    return int(0.9 * largest) if has_room and largest > _LEAST_SPLIT * memory else None
 
 
 class Plan:
@@ -52,21 +75,24 @@ class Plan:
         self._state = dict(state or {})
         self._graph, self.options, self._load = graph, options, load
         self._machine = Machine(
-            TARGETS[options.target], options.partials == "half", options.available_memory_proportion
+            TARGETS[options.target], options.partials == "half", POPLARS_DEFAULT
         )
-        self._model = CostModel(self._machine, fitted_constants())
+        self._proportions = Proportions(
+            options.available_memory_proportion, self._machine, fitted_constants()
+        )
         steps = Steps(graph, backward, self._state)
         if backward is None:  # a backward pass mirrors the graph's order, which must then stay
             steps.forward = schedule(steps.forward, steps.outputs)
         self._in_flight = load.accumulation if load else options.batches_per_step
         # With state, a micro-batch cannot start before the previous one has ended.
         may_pipeline = options.pipelining and self._in_flight > 1 and not self._state
-        sharding = Sharding(steps, self._model, load, may_pipeline)
+        sharding = Sharding(steps, self._proportions, load, may_pipeline)
         if options.split_at:
             cuts = sharding.cuts_before(options.split_at)
             self.stages = sharding.stages(cuts)
         else:
-            cuts, self.stages = sharding.choose(options.num_ipus)
+            cuts, self.stages = sharding.choose(options.ipus_asked_for, options.most_ipus)
+        self._shares = self._proportions.choose(self.stages)
         self._ipus = sharding.ipus(cuts)
         # PopART needs a micro-batch for every stage, and training adds the backward stages.
         depth = 2 * len(self.stages) - 1 if load else len(self.stages)
@@ -94,14 +120,17 @@ class Plan:
         if node.op_type in PRODUCTS:
             if options.partials != Options.partials:
                 node.attributes.add(ir.AttrString("__partials_type", options.partials))
-            share = options.available_memory_proportion
-            if share != Options.available_memory_proportion:
+            if (share := self._shares[ipu]) != POPLARS_DEFAULT:
                 node.attributes.add(ir.AttrFloat32("__available_memory", share))
 
     def report(self, constants: Constants | None = None) -> Report:
-        model = CostModel(self._machine, constants) if constants else self._model
+        proportions = self._proportions
+        if constants:
+            proportions = Proportions(POPLARS_DEFAULT, self._machine, constants)
+        models = list(map(proportions.model, self._shares))
+        model = models[0]  # for what no proportion changes
         options, target, graph = self.options, model.target, self._graph
-        estimates = [stage.estimate(model) for stage in self.stages]
+        estimates = list(map(Stage.estimate, self.stages, models))
         cycles = [
             e.cycles + handover for e, handover in zip(estimates, self._handovers, strict=True)
         ]
@@ -124,7 +153,7 @@ class Plan:
             cycles=round(sum(cycles)),
             device_s=device_s,
             host_s=host_seconds(streams, micro_batches, device_s, target, model.constants),
-            ipus=tuple(map(_ipu, self.stages, estimates, cycles)),
+            ipus=tuple(map(_ipu, self.stages, estimates, cycles, self._shares)),
             layers=tuple(_layers(self.stages, estimates)),
             largest_tensors=_largest(self.stages),
             errors=measured_errors(),
@@ -132,7 +161,9 @@ class Plan:
         )
         load = self._load
         if load and load.state_tensors and load.state_on_chip and not report.fits:
-            peaks = (stage.offloaded().estimate(model).tile_bytes.max() for stage in self.stages)
+            lighter = [stage.offloaded() for stage in self.stages]
+            models = list(map(proportions.model, self._proportions.choose(lighter)))
+            peaks = (each.tile_bytes.max() for each in map(Stage.estimate, lighter, models))
             return replace(report, offloaded_tile_bytes=math.ceil(max(peaks)))
         return report
 
@@ -163,7 +194,7 @@ def _norms(stage: Stage) -> list[Reduction]:
     return 2 * [Reduction(elements, 1, 4) for elements in sizes]
 
 
-def _ipu(stage: Stage, estimate: Estimate, cycles: float) -> IpuEstimate:
+def _ipu(stage: Stage, estimate: Estimate, cycles: float, share: float) -> IpuEstimate:
     return IpuEstimate(
         cycles=round(cycles),
         weight_bytes=stage.weight_bytes,
@@ -176,6 +207,7 @@ def _ipu(stage: Stage, estimate: Estimate, cycles: float) -> IpuEstimate:
         peak_tile_bytes=math.ceil(estimate.tile_bytes.max(initial=0)),
         tile_bytes_with_gaps=math.ceil(estimate.tile_bytes.max(initial=estimate.interleaved_end)),
         state_bytes=stage.state_bytes,
+        memory_proportion=share,
     )
 
 

@@ -9,18 +9,24 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ipu_bridge.base.options import MAX_IPUS
 from ipu_bridge.dialect.values import origins, source_names
 from ipu_bridge.errors import OptionError
 from ipu_bridge.planner.affinity import dividing_state, followers
 from ipu_bridge.planner.costs import CostModel
 from ipu_bridge.planner.liveness import lifetimes, live_bytes
 from ipu_bridge.planner.partition import Chain, balanced_cuts, fewest_stages, tightest_reach
+from ipu_bridge.planner.proportions import Proportions, first_that
 from ipu_bridge.planner.stages import Stage, TrainingLoad, code_bytes, relaid_bytes
 from ipu_bridge.planner.steps import Buffer, Step, Steps
 
 # A stage can need more than the sum of its steps. The search is then repeated with less capacity.
 _RETRIES = 4
+_MOST_SLOWDOWN = 1.5
+
+
+def handed_out(ipus: int) -> int:
+    """Poplar's devices have a power of two of IPUs."""
+    return 1 << (ipus - 1).bit_length()
 
 
 class Sharding:
@@ -31,8 +37,11 @@ class Sharding:
     """
 
     def __init__(
-        self, steps: Steps, model: CostModel, load: TrainingLoad | None, pipelined: bool
+        self, steps: Steps, proportions: Proportions, load: TrainingLoad | None, pipelined: bool
     ) -> None:
+        self._proportions, model = proportions, proportions.model(proportions.allowed[0])
+        self._chains: dict[float, Chain] = {}
+        self._splits: dict[tuple[int, ...], list[Stage]] = {}
         self._steps, self._model, self._load, self._pipelined = steps, model, load, pipelined
         forward = steps.forward
         self._leaders = {} if load or pipelined else followers(steps)
@@ -124,27 +133,64 @@ class Sharding:
             for buffer in self._steps.state
         }
 
-    def choose(self, num_ipus: int | str) -> tuple[list[int], list[Stage]]:
-        """The cuts and stages that balance `num_ipus` IPUs, or for "auto" the fewest that fit."""
+    def choose(self, num_ipus: int | str, most: int) -> tuple[list[int], list[Stage]]:
+        """The cuts and stages that balance `num_ipus` IPUs.
+
+        "auto" is the fewest that fit at any allowed memory proportion, up to `most`.
+        """
+        most = min(most, len(self._free))
+        count = self._fewest(most) if isinstance(num_ipus, str) else num_ipus
+        cuts = self._cuts_for(min(count, len(self._free)))
+        return cuts, self._split(cuts)
+
+    def _fewest(self, most: int) -> int:
+        allowed = self._proportions.allowed
+        if most < 2 or any(self._fullest([], share) <= 1 for share in (allowed[0], allowed[-1])):
+            return 1
+        least = allowed[-1]
+        count = len(self._balanced(least, range(1, most + 1))) + 1
+        # The chain only approximates a stage, so one IPU fewer may do.
+        while count > 2 and self._fits_on(count - 1, least):
+            count -= 1
+        if count == 1:
+            return 2 if self._fits_on(2, least) else 1
+        # IPUs that are handed out anyway are worth using where the proportion would cost much.
+        spare = min(handed_out(count), most)
+        if spare > count and self._fits_on(count, least) and self._fits_on(spare, least):
+            stages = self._split(self._cuts_for(count))
+            return spare if self._proportions.slowdown(stages) > _MOST_SLOWDOWN else count
+        return count
+
+    def _cuts_for(self, count: int) -> list[int]:
+        """The cuts for the largest proportion at which this many IPUs all fit."""
+        if count < 2:
+            return []
+        allowed = self._proportions.allowed
+        share = first_that(lambda share: self._fits_on(count, share), allowed)
+        return self._balanced(share, [count])
+
+    def _fits_on(self, count: int, share: float) -> bool:
+        return self._fullest(self._balanced(share, [count]), share) <= 1
+
+    def _balanced(self, share: float, counts: Sequence[int]) -> list[int]:
+        """The cuts for the first of these numbers of IPUs that suffices, or else for the last."""
+        if share not in self._chains:
+            self._chains[share] = self._chain(self._proportions.model(share))
+        chain, capacity, attempts = self._chains[share], self._model.target.memory_bytes, []
         steps = len(self._free)
-        if num_ipus in (1, "auto") or steps < 2:
-            whole = self.stages([])
-            if num_ipus == 1 or steps < 2 or self._fullest(whole) <= 1:
-                return [], whole
-        chain, capacity, attempts = self._chain(), self._model.target.memory_bytes, []
         # A step too large for any IPU should not hide how many the rest need.
         floor = max(chain.need(index, index + 1) for index in range(steps))
         for _ in range(_RETRIES):
             needed = fewest_stages(chain.reach(max(capacity, floor))) or 1
-            count = min(needed if isinstance(num_ipus, str) else num_ipus, MAX_IPUS, steps)
+            count = min(max(needed, counts[0]), counts[-1])
             cuts = balanced_cuts(chain, tightest_reach(chain, count, max(capacity, floor)), count)
-            stages = self.stages(positions := [self._free[cut] for cut in cuts])
-            attempts.append((fullest := self._fullest(stages), positions, stages))
+            positions = [self._free[cut] for cut in cuts]
+            attempts.append((fullest := self._fullest(positions, share), positions))
             if fullest <= 1 or capacity <= floor or needed > count:
                 break
             edges = itertools.pairwise([0, *cuts, steps])
             capacity = int(max(itertools.starmap(chain.need, edges)) / max(fullest, 1.03))
-        return min(attempts, key=lambda attempt: attempt[0])[1:]
+        return min(attempts, key=lambda attempt: attempt[0])[1]
 
     def cuts_before(self, names: Sequence[str]) -> list[int]:
         """The cuts before these layers of the source, each named by itself or by its result."""
@@ -165,13 +211,18 @@ class Sharding:
             raise OptionError(f"split_at={list(names)} would leave an IPU without layers.")
         return cuts
 
-    def _fullest(self, stages: Sequence[Stage]) -> float:
-        peaks = (stage.estimate(self._model).tile_bytes.max(initial=0) for stage in stages)
-        return float(max(peaks) / self._model.target.tile_bytes)
+    def _split(self, cuts: Sequence[int]) -> list[Stage]:
+        """As `stages`, remembered, because a search meets the same cuts many times."""
+        if (key := tuple(cuts)) not in self._splits:
+            self._splits[key] = self.stages(cuts)
+        return self._splits[key]
 
-    def _chain(self) -> Chain:
+    def _fullest(self, cuts: Sequence[int], share: float) -> float:
+        return self._proportions.fullest(self._split(cuts), share)
+
+    def _chain(self, model: CostModel) -> Chain:
         """The cycles and memory of each step that follows no other, and of its backward steps."""
-        model, load, tiles = self._model, self._load, self._model.target.tiles
+        load, tiles = self._load, model.target.tiles
         together: dict[object, list[Step]] = {step.node: [step] for step in self._steps.forward}
         for step in self._steps.backward:
             together[step.node].append(step)
@@ -196,6 +247,9 @@ class Sharding:
                     + cost.temporary_bytes * tiles * (1 + model.constants.temporary_imbalance)
                 )
             )
+        # A chain needs one size for each key, and kernels that share code differ a little in it.
+        sizes = dict(sorted(itertools.chain(*resident), key=lambda item: item[1]))
+        resident = [[(key, sizes[key]) for key, _ in items] for items in resident]
         return Chain(cycles, self._cut_costs(sum(cycles)), resident, transient)
 
     def _cut_costs(self, total_cycles: int) -> list[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ipu_bridge.planner.proportions import POPLARS_DEFAULT
 from ipu_bridge.planner.report.data import ReportData
 
 
@@ -14,7 +15,13 @@ def as_keywords(arguments: Mapping[str, Any]) -> str:
 
 def choices(report: ReportData) -> str:
     """What the planner chose, where that is not the usual; or nothing."""
-    return f"Chosen: {as_keywords(report.chosen)}." if report.chosen else ""
+    lines, shares = [], [ipu.memory_proportion for ipu in report.ipus]
+    if report.chosen:
+        lines.append(f"These arguments repeat what optimize chose: {as_keywords(report.chosen)}.")
+    if set(shares) - {None, POPLARS_DEFAULT}:
+        shown = shares if len(set(shares)) > 1 else shares[0]
+        lines.append(f"Products are planned with available_memory_proportion={shown}.")
+    return "\n".join(lines)
 
 
 def what_helps(report: ReportData) -> str:
