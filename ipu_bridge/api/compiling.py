@@ -22,7 +22,7 @@ from ipu_bridge.frontends.paddle.static_program import with_results
 from ipu_bridge.frontends.preprocess import Preprocess
 from ipu_bridge.frontends.reading import open_source
 from ipu_bridge.frontends.source import Source
-from ipu_bridge.inspection.auto_precision import settle_precision
+from ipu_bridge.inspection.optimizing import settle
 from ipu_bridge.inspection.half_accuracy import warn_if_half_drifts
 from ipu_bridge.runtime import devices
 from ipu_bridge.runtime.runner import Build
@@ -127,7 +127,7 @@ def source_for(
 
 def compile_known_shapes(source: Source, request: Request) -> tuple[Executable, Build | None]:
     """What can be compiled before any call, and the function that compiles the rest, if any."""
-    request = settle_precision(source, request)
+    request = settle(source, request)
     if (shapes := request.batching.known_shapes()) is not None:
         return build(source, request, shapes), None
     pool = ConstantPool()

@@ -13,7 +13,7 @@ from ipu_bridge.compiler.request import make_request
 from ipu_bridge.errors import reporting_host_faults
 from ipu_bridge.frontends.paddle.static_program import with_results
 from ipu_bridge.frontends.preprocess import Preprocess
-from ipu_bridge.inspection.auto_precision import settle_precision
+from ipu_bridge.inspection.optimizing import settle
 from ipu_bridge.planner.report import Report
 
 
@@ -51,4 +51,4 @@ def plan(
     request = make_request(
         opened, checked, input_shapes, example_inputs, constant_inputs, initial_state, dump
     )
-    return largest_report(opened, settle_precision(opened, request))
+    return largest_report(opened, settle(opened, request))

@@ -26,8 +26,10 @@ PRECISIONS = ("fp32", "fp16", "auto")
 DEVICES = ("auto", "ipu", "ipu_model", "offline", "simulator")
 TARGET_NAMES = ("mk1", "mk2", "bow", "c600")
 PARTIALS = ("float", "half")
+GOALS = ("throughput", "latency")
 DEFAULT_TIMEOUT = 60.0  # seconds of waiting for busy IPUs
 MAX_IPUS = 64  # in one replica
+MAX_REPLICAS = 1024
 MAX_BUCKETS = 64  # combinations of sizes, over all dimensions
 
 _Check = Callable[[str, Any], Any]
@@ -80,6 +82,10 @@ def _ipu_count(option: str, given: Any) -> int | str:
 
 def _optional_count(option: str, given: Any) -> int | None:
     return None if given is None else count(option, given)
+
+
+def _goal(option: str, given: Any) -> str | None:
+    return None if given is None else one_of(option, given, GOALS)
 
 
 def _number_or_word(word: str) -> int | str:
@@ -181,7 +187,7 @@ class Options:
     )
     replicas: int = _option(
         1,
-        partial(count, most=1024),
+        partial(count, most=MAX_REPLICAS),
         "copies of the model that each take their share of a call",
         type=int,
     )
@@ -202,6 +208,13 @@ class Options:
     )
     max_ipus: int | None = _option(
         None, _optional_count, "the most IPUs that the planner may take, in all replicas", type=int
+    )
+    optimize: str | None = _option(
+        None,
+        _goal,
+        '"throughput" or "latency": choose whichever of batch_size, batches_per_step, num_ipus and '
+        "replicas are not given, within max_ipus",
+        choices=GOALS,
     )
     batch_size: int | None = _option(
         None,
@@ -240,6 +253,8 @@ class Options:
     engine_options: Mapping[str, str] = _table(
         engine_options, "NAME=VALUE", str, "options of Poplar's engine", str.partition
     )
+    # The options that the user named, which tells a default from the same value given.
+    named: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, declared in DECLARATIONS.items():
@@ -260,6 +275,10 @@ class Options:
                 f"max_ipus is {self.max_ipus}, but the IPUs and replicas asked for make {needed}."
             )
 
+    def fixes(self, name: str) -> bool:
+        """Whether a search must leave this option as it is."""
+        return name in self.named or getattr(self, name) != KEYWORD_DEFAULTS[name]
+
     @property
     def ipus_asked_for(self) -> int | str:
         """The IPUs of one replica, by whichever option fixes them, or "auto"."""
@@ -279,10 +298,11 @@ class Options:
         return self.batches_per_step * self.replicas
 
 
-DECLARATIONS: Mapping[str, Declaration] = {f.name: f.metadata[Declaration] for f in fields(Options)}
+_DECLARED = [f for f in fields(Options) if f.metadata]
+DECLARATIONS: Mapping[str, Declaration] = {f.name: f.metadata[Declaration] for f in _DECLARED}
 # As a keyword, an option that is empty by default is None.
 KEYWORD_DEFAULTS = {
-    f.name: None if f.default in ((), MISSING) else f.default for f in fields(Options)
+    f.name: None if f.default in ((), MISSING) else f.default for f in _DECLARED
 }
 
 
@@ -312,4 +332,4 @@ def options_for(function: Callable[..., Any], keywords: Mapping[str, Any]) -> Op
     """The options that a function decorated by `with_option_keywords` was given."""
     for name in keywords.keys() - inspect.signature(function).parameters.keys():
         raise TypeError(f"{function.__qualname__}() got an unexpected keyword argument {name!r}")
-    return Options(**keywords)
+    return Options(**keywords, named=frozenset(keywords))

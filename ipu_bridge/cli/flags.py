@@ -73,10 +73,19 @@ def _numbers(text: str) -> list[float]:
     return [float(part) for part in text.split(",")]
 
 
+class _Named(argparse.Action):
+    """Store a flag's value, and note that the flag was given."""
+
+    def __call__(self, _: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, values)
+        namespace.named = {*getattr(namespace, "named", ()), self.dest}
+
+
 def add_option(parser: argparse._ActionsContainer, name: str) -> None:
     """The flag for a field of `Options`."""
     _, text, settings = DECLARATIONS[name]
     default = [] if settings.get("action") == "append" else KEYWORD_DEFAULTS[name]
+    settings = {"action": _Named, **settings}
     parser.add_argument(f"--{name.replace('_', '-')}", default=default, help=text, **settings)
 
 
@@ -84,7 +93,7 @@ def options(arguments: argparse.Namespace) -> Options:
     given = {name: getattr(arguments, name) for name in DECLARATIONS}
     tables = {name for name, default in vars(Options()).items() if isinstance(default, dict)}
     given.update((name, dict(given[name])) for name in tables)
-    return Options(**given)
+    return Options(**given, named=frozenset(getattr(arguments, "named", ())))
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:

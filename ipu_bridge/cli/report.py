@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ipu_bridge.compiler.building import largest_report
     from ipu_bridge.executable.executable import MAIN
-    from ipu_bridge.inspection.auto_precision import settle_precision
+    from ipu_bridge.inspection.optimizing import settle
     from ipu_bridge.inspection.largest_batch import MAX_BATCH, largest_batch
 
     flags.check_files(arguments)
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         with progress("Planning"):
             source, request = opening.request(arguments, arguments.model, weightless=True)
-            request = settle_precision(source, request)
+            request = settle(source, request)
             if arguments.max_batch:
                 found["max_batch"], report = largest_batch(source, request)
             else:

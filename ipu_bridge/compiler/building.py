@@ -10,7 +10,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from ipu_bridge.autodiff.recipe import Gradients
+from ipu_bridge.autodiff.recipe import Gradients, Recipe
 from ipu_bridge.base.collector import rare_collections
 from ipu_bridge.base.dtypes import Dims
 from ipu_bridge.base.options import Options
@@ -20,6 +20,7 @@ from ipu_bridge.compiler.cuts import find_cuts
 from ipu_bridge.compiler.host.fallback import with_host_segments
 from ipu_bridge.compiler.prefixes import require_real_prefixes
 from ipu_bridge.compiler.probing import output_shapes, specialized, with_constants
+from ipu_bridge.compiler.remedies import Replan, with_remedies
 from ipu_bridge.compiler.request import Request
 from ipu_bridge.errors import CompileError, OptionError
 from ipu_bridge.executable.constants import ConstantPool
@@ -58,7 +59,7 @@ def build(
         variants.append(variant)
     if batching.dimensions:
         variants = _with_cuts(source, request, variants, carried)
-    warn_unless_it_fits(variants)
+    variants = advised([_with_choice(v, request) for v in variants], _replan(source), request)
     signature = common_signature([v.signature for v in variants], batching.inputs)
     signature = batching.with_free_buckets(signature, variants[0].cuts)
     entry = Entry(
@@ -97,16 +98,35 @@ def uncompiled(source: Source, request: Request) -> Executable:
     return Executable({MAIN: Entry(signature, request.batching)}, recorded(request))
 
 
+def largest_variant(source: Source, request: Request) -> Variant:
+    """The variant for the largest bucket."""
+    return _with_state(source, request, request.batching.named(request.batching.required_shapes()))
+
+
 def largest_report(source: Source, request: Request) -> Report:
     """The estimates for the largest bucket, whether or not its rows could be split."""
     shapes = request.batching.named(request.batching.required_shapes())
-    shapes |= state.state_shapes(source, request, shapes)
-    return build_variant(source, request.with_options(batch_size=None), shapes).report
+    request = request.with_options(batch_size=None)
+    report = _with_choice(_with_state(source, request, shapes), request).report
+    return with_remedies(report, _replan(source), request, shapes)
+
+
+def _with_state(source: Source, request: Request, shapes: Mapping[str, Dims]) -> Variant:
+    return build_variant(source, request, {**shapes, **state.state_shapes(source, request, shapes)})
+
+
+def _replan(source: Source) -> Replan:
+    return lambda request, shapes, _: _with_state(source, request, shapes).report
+
+
+def _with_choice(variant: Variant, request: Request) -> Variant:
+    return replace(variant, report=replace(variant.report, chosen=request.chosen))
 
 
 def recorded(request: Request) -> dict[str, object]:
     """The options as JSON can hold them."""
     options = dataclasses.asdict(request.options)
+    del options["named"]
     return options | {"buckets": {str(key): sizes for key, sizes in options["buckets"].items()}}
 
 
@@ -199,10 +219,17 @@ def _training_load(gradients: Gradients) -> TrainingLoad:
     )
 
 
-def warn_unless_it_fits(variants: Sequence[Variant]) -> None:
-    fullest = max((variant.report for variant in variants), key=lambda r: r.peak_tile_bytes)
-    if not fullest.fits:
-        _log.warning("%s", warning(fullest))
+def advised(
+    variants: Sequence[Variant], replan: Replan, request: Request, recipe: Recipe | None = None
+) -> list[Variant]:
+    """Warn if the fullest variant does not fit, and give its report the remedies that were tried."""
+    fullest = max(reversed(variants), key=lambda variant: variant.report.peak_tile_bytes)
+    if fullest.report.fits:
+        return list(variants)
+    shapes = dict(zip(request.declared, fullest.signature.input_shapes, strict=False))
+    report = with_remedies(fullest.report, replan, request, shapes, recipe)
+    _log.warning("%s", warning(report))
+    return [replace(v, report=report) if v is fullest else v for v in variants]
 
 
 def dump_folder(request: Request, shapes: Mapping[str, Dims]) -> Path | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +47,32 @@ class Request:
     examples: Mapping[str, Array]
     dump: Path | None
     row_buckets: tuple[int, ...] = ()  # for a number of rows that depends on the data
+    chosen: Mapping[str, Any] = field(default_factory=dict)  # the options that `optimize` set
+
+    @property
+    def has_free_batch(self) -> bool:
+        return bool(self.declared) and all(s.has_free_batch for s in self.declared.values())
+
+    @property
+    def may_split_rows(self) -> bool:
+        """Whether every call that works would also work with `batch_size`, going by its inputs."""
+        batching = self.batching
+        firsts = {spec.shape[0] if spec.shape else () for spec in batching.inputs}
+        is_bucketed = any(axis == 0 for each in batching.dimensions for _, axis in each.axes)
+        is_one_size = len(firsts) == 1 and firsts.isdisjoint({(), 0})
+        return is_one_size and not (self.state or self.row_buckets or is_bucketed)
+
+    def common_rows(self, shapes: Mapping[str, Any]) -> int | None:
+        """The first dimension, if these shapes give the same one to every input."""
+        firsts = {(shapes.get(name) or (None,))[0] for name in self.declared}
+        rows = firsts.pop() if len(firsts) == 1 else None
+        return rows if isinstance(rows, int) else None
+
+    def with_batch_size(self, rows: int) -> Request:
+        """The request that the same arguments make with `batch_size`."""
+        inputs = tuple(spec.with_size(0, rows) for spec in self.batching.inputs)
+        batching = replace(self.batching, inputs=inputs, batch_size=rows)
+        return replace(self, options=replace(self.options, batch_size=rows), batching=batching)
 
     def with_options(self, **changes: Any) -> Request:
         options = replace(self.options, **changes)

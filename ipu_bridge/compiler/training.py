@@ -12,7 +12,7 @@ from ipu_bridge.autodiff.recipe import Gradients, Recipe
 from ipu_bridge.base.collector import rare_collections
 from ipu_bridge.base.dtypes import F32, Dims
 from ipu_bridge.compiler import state
-from ipu_bridge.compiler.building import dump_folder, planned, recorded, warn_unless_it_fits
+from ipu_bridge.compiler.building import advised, dump_folder, planned, recorded
 from ipu_bridge.compiler.cuts import find_cuts
 from ipu_bridge.compiler.probing import output_shapes, with_constants
 from ipu_bridge.compiler.request import Request
@@ -34,6 +34,7 @@ from ipu_bridge.interface.buckets import Cut
 from ipu_bridge.interface.signature import Shapes, Signature
 from ipu_bridge.lowering.pipeline import lower
 from ipu_bridge.lowering.training import Training
+from ipu_bridge.planner.report import Report
 
 
 def training_entries(request: Request, recipe: Recipe) -> dict[str, Entry]:
@@ -75,7 +76,11 @@ def build_training(
         pool.share(variant.device_segments[0].model.graph)
         signature = replace(variant.signature, inputs=variant.signature.inputs[: len(own)])
         variants.append(replace(variant, signature=signature, cuts=cuts))
-    warn_unless_it_fits(variants)
+
+    def replan(request: Request, shapes: Mapping[str, Dims], changed: Recipe | None) -> Report:
+        return _variant(source, request, changed or recipe, trained, entry, shapes).report
+
+    variants = advised(variants, replan, request, recipe)
     built = replace(training_entries(request, recipe)[entry], variants=tuple(variants))
     return Executable({entry: built}, recorded(request))
 

@@ -37,7 +37,7 @@ DEFAULT_CHUNK_SIZE = 4
 # The generator decides these for itself, or they need whole batches or example inputs.
 _OPTIONS_NOT_TAKEN = (
     *("batch_size", "batches_per_step", "replicas", "pipelining", "buckets", "pad_values"),
-    *("state", "outputs", "host_fallback", "tolerance"),
+    *("state", "outputs", "host_fallback", "tolerance", "optimize"),
 )
 
 

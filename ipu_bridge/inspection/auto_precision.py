@@ -15,6 +15,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import HALF_MAX
+from ipu_bridge.base.quiet import quietly
 from ipu_bridge.compiler.request import Request
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.values import operands, origins
@@ -28,7 +29,7 @@ from ipu_bridge.inspection.layer_outputs import (
     simulated_deviations,
     simulated_outputs,
 )
-from ipu_bridge.inspection.trials import quietly, trial_of
+from ipu_bridge.inspection.trials import trial_of
 from ipu_bridge.runtime.simulator.session import SimulatorSession
 
 MAX_PRUNING_TRIALS = 48

@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 
 from ipu_bridge.base.dtypes import Array
+from ipu_bridge.base.quiet import quietly
 from ipu_bridge.compiler.request import Request
 from ipu_bridge.errors import Error
 from ipu_bridge.frontends.source import Source
 from ipu_bridge.inspection.errors import output_errors
 from ipu_bridge.inspection.layer_outputs import simulated_deviations, simulated_outputs
-from ipu_bridge.inspection.trials import Trial, quietly, trial_of
+from ipu_bridge.inspection.trials import Trial, trial_of
 
 _log = logging.getLogger("ipu_bridge")
 _progress = logging.getLogger("ipu_bridge.progress")

@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Callable
 from dataclasses import replace
 
-from ipu_bridge.compiler.building import largest_report
+from ipu_bridge.compiler.building import largest_variant
 from ipu_bridge.compiler.request import Request
 from ipu_bridge.errors import OptionError
 from ipu_bridge.frontends.source import Source
@@ -27,7 +27,7 @@ def largest_batch(source: Source, request: Request) -> tuple[int, Report]:
             for spec, is_free in zip(request.batching.inputs, free, strict=True)
         )
         resized = replace(request, batching=replace(request.batching, inputs=inputs))
-        return largest_report(source, resized)
+        return largest_variant(source, resized.with_options(batch_size=None)).report
 
     # "auto" would go on adding IPUs, so hold on to the number that one sample needs.
     request = request.with_options(num_ipus=report_at(request, 1).num_ipus)

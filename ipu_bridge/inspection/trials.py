@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -23,19 +20,6 @@ from ipu_bridge.executable.executable import Variant
 from ipu_bridge.frontends.source import Source
 from ipu_bridge.interface.batching import Batching
 from ipu_bridge.interface.rows import repeated_to
-
-_is_quiet = contextvars.ContextVar("is_quiet", default=False)
-logging.getLogger("ipu_bridge").addFilter(lambda _: not _is_quiet.get())
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """Log nothing from this thread, since what a trial warns of need not hold for the model."""
-    token = _is_quiet.set(True)
-    try:
-        yield
-    finally:
-        _is_quiet.reset(token)
 
 
 @dataclass(frozen=True)

@@ -46,12 +46,9 @@ def finer_split(report: Report, limit: int | None) -> int | None:
         return None
     memory = TARGETS[report.target].memory_bytes
     too_full = {i for i, ipu in enumerate(report.ipus) if ipu.peak_tile_bytes > report.tile_bytes}
-    sizes = (
-        layer.weight_bytes
-        for layer in report.layers
-        if layer.ipu in too_full and layer.weight_bytes <= limit
-    )
-    largest = max(sizes, default=0)
+    read = max((layer.weight_bytes for layer in report.layers if layer.ipu in too_full), default=0)
+    weights = (t.size for t in report.largest_tensors if t.kind == "weight")
+    largest = max((size for size in weights if size <= min(read, limit)), default=0)
     # No piece is small enough if one activation alone is too large.
     has_room = all(t.size < memory for t in report.largest_tensors if t.kind != "weight")
     return int(0.9 * largest) if has_room and largest > _LEAST_SPLIT * memory else None

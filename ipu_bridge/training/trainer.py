@@ -71,7 +71,7 @@ _Rows = TypeVar("_Rows", bound=Sequence[Any] | Array)
 class Trainer(Provider):
     """Trains a copy of a model's weights. `ipu_bridge.compile(trainer)` gives the trained model."""
 
-    @with_option_keywords(without=("tolerance", "batch_size", "state", "host_fallback"))
+    @with_option_keywords(without=("optimize", "tolerance", "batch_size", "state", "host_fallback"))
     @reporting_host_faults
     def __init__(
         self,

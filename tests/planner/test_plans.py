@@ -90,7 +90,7 @@ def test_auto_takes_the_fewest_ipus_that_fit(small_ipus, caplog):
     assert not report(layers(), num_ipus=found.num_ipus - 1).fits
     assert "not to fit" in caplog.text
     assert "'w0' (weight, 262 kB)" in caplog.text
-    assert "more IPUs" in caplog.text
+    assert f"fit with: num_ipus={found.num_ipus} " in caplog.text
 
 
 def test_a_tensor_that_two_ipus_hold_is_listed_once():
@@ -203,16 +203,17 @@ def test_bad_options_are_named(options):
 
 
 def test_max_batch_is_the_edge_of_fitting(tmp_path, capsys):
-    onnx.save(layers(2, rows="N"), tmp_path / "m.onnx")
+    model = layers(2, 512, rows="N")
+    onnx.save(model, tmp_path / "m.onnx")
     assert (
         main(["report", str(tmp_path / "m.onnx"), "--max-batch", "--json", "--target", "mk1"]) == 0
     )
     printed = json.loads(capsys.readouterr().out)
     assert printed["estimate"] and printed["fits"]
     for batch, fits in ((printed["max_batch"], True), (printed["max_batch"] + 1, False)):
-        shapes = {"h0": (batch, 256)}
+        shapes = {"h0": (batch, 512)}
         assert (
-            report(layers(2, rows="N"), input_shapes=shapes, num_ipus=1, target="mk1").fits is fits
+            report(model, input_shapes=shapes, num_ipus=1, target="mk1").fits is fits
         )
 
 

@@ -5,7 +5,6 @@ import pytest
 from ipu_bridge import Trainer
 from ipu_bridge.autodiff.optimizers import LAMB, SGD, AdamW, RMSprop
 from ipu_bridge.planner import targets
-from ipu_bridge.planner.report.advice import advice
 from tests.support import normal, parse
 
 LAYERS, WEIGHT_BYTES = 8, 512 * 512 * 4
@@ -41,7 +40,6 @@ def test_without_accumulation_all_the_state_returns_for_the_update():
 
 def test_offloading_is_advised_where_it_makes_the_model_fit(monkeypatch):
     on, off = (report(gradient_accumulation=4, offload_optimizer_state=x) for x in (False, True))
-    promise = "offload_optimizer_state=True, with which it is estimated to fit"
     limits = {
         (on.peak_tile_bytes + off.peak_tile_bytes) // 2: True,
         off.peak_tile_bytes // 2: False,
@@ -53,8 +51,10 @@ def test_offloading_is_advised_where_it_makes_the_model_fit(monkeypatch):
         offloaded = report(gradient_accumulation=4, offload_optimizer_state=True)
         assert (full.fits, offloaded.fits) == (False, would_fit)
         assert full.offloaded_tile_bytes == offloaded.peak_tile_bytes
-        assert (advice(full)[0] == promise) == would_fit
-        assert "offload" not in " ".join(advice(offloaded))
+        tried = {tuple(remedy.arguments): remedy for remedy in full.remedies}
+        assert tried["offload_optimizer_state",].fits == would_fit
+        assert tried["offload_optimizer_state",].peak_tile_bytes == offloaded.peak_tile_bytes
+        assert "offload" not in repr(offloaded)
 
 
 def test_each_moment_and_lambs_norms_cost_time():

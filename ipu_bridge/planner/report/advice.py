@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ipu_bridge.planner.proportions import POPLARS_DEFAULT
-from ipu_bridge.planner.report.data import ReportData
+from ipu_bridge.planner.report.data import ROWS, Remedy, ReportData
 
 
 def as_keywords(arguments: Mapping[str, Any]) -> str:
@@ -25,25 +25,39 @@ def choices(report: ReportData) -> str:
 
 
 def what_helps(report: ReportData) -> str:
-    return f"What would help: {'; '.join(advice(report))}."
+    """Only what was tried on this model."""
+    if fitting := [remedy for remedy in report.remedies if remedy.fits]:
+        ways = (f"{_described(r)} (on {r.num_ipus} IPU{'s' * (r.num_ipus > 1)})" for r in fitting)
+        return f"Planned again, it is estimated to fit with: {'; or '.join(ways)}."
+    if not report.remedies:
+        return _obstacle(report)
+    tried = (
+        f"{_described(remedy)} ({remedy.peak_tile_bytes / report.tile_bytes:.0%} of a tile)"
+        for remedy in report.remedies
+    )
+    return f"Nothing that was tried fits: {'; '.join(tried)}. {_obstacle(report)}"
 
 
-def advice(report: ReportData) -> list[str]:
-    """What would help, judged from what fills the fullest IPU."""
-    ipu = max(report.ipus, key=lambda ipu: ipu.peak_tile_bytes)
-    ways = [
-        (ipu.weight_bytes + ipu.optimizer_bytes + ipu.code_bytes, "more IPUs (num_ipus)"),
-        (ipu.activation_bytes + ipu.stash_bytes + ipu.state_bytes, "a smaller batch"),
-        (ipu.temporary_bytes, "a lower available_memory_proportion"),
-        (ipu.memory_bytes / 3, 'precision="fp16", if it is not in use'),
-    ]
-    if report.is_training:
-        ways.append((ipu.activation_bytes, "recompute=True, if it is not in use"))
-    offloading, would_fit = "offload_optimizer_state=True", []
-    if (need := report.offloaded_tile_bytes) is not None:
-        if need <= report.tile_bytes:
-            would_fit.append(f"{offloading}, with which it is estimated to fit")
-        else:
-            ways.append((ipu.memory_bytes * (1 - need / ipu.peak_tile_bytes), offloading))
-    helpful = [way for size, way in sorted(ways, reverse=True) if size > ipu.memory_bytes / 10]
-    return would_fit + helpful
+def _described(remedy: Remedy) -> str:
+    keywords = as_keywords({k: v for k, v in remedy.arguments.items() if k != ROWS})
+    if ROWS not in remedy.arguments:
+        return keywords
+    return " and ".join(filter(None, [keywords, f"a batch of {remedy.arguments[ROWS]}"]))
+
+
+def _obstacle(report: ReportData) -> str:
+    index, ipu = max(enumerate(report.ipus), key=lambda pair: pair[1].peak_tile_bytes)
+    parts = {
+        "weights": ipu.weight_bytes,
+        "optimizer state": ipu.optimizer_bytes,
+        "state": ipu.state_bytes,
+        "code": ipu.code_bytes,
+        "activations": ipu.activation_bytes + ipu.stash_bytes,
+        "temporaries": ipu.temporary_bytes,
+    }
+    part = max(parts, key=parts.__getitem__)
+    layers = (layer for layer in report.layers if layer.ipu == index)
+    fullest = max(layers, key=lambda layer: layer.tile_bytes, default=None)
+    where = f", which is fullest at {fullest.name!r}" if fullest else ""
+    share = parts[part] / max(ipu.memory_bytes, 1)
+    return f"In the way: {part}, {share:.0%} of the need of IPU {index}{where}."

@@ -53,6 +53,9 @@ class HostLayer(NamedTuple):
     reason: str
 
 
+ROWS = "rows"  # among a remedy's arguments, the first dimension of the inputs
+
+
 class Remedy(NamedTuple):
     """Other arguments, with which a model that does not fit was planned again."""
 
