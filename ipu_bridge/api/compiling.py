@@ -22,8 +22,8 @@ from ipu_bridge.frontends.paddle.static_program import with_results
 from ipu_bridge.frontends.preprocess import Preprocess
 from ipu_bridge.frontends.reading import open_source
 from ipu_bridge.frontends.source import Source
-from ipu_bridge.inspection.optimizing import settle
 from ipu_bridge.inspection.half_accuracy import warn_if_half_drifts
+from ipu_bridge.inspection.optimizing import settle
 from ipu_bridge.runtime import devices
 from ipu_bridge.runtime.runner import Build
 

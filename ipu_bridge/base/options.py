@@ -95,7 +95,9 @@ def _number_or_word(word: str) -> int | str:
 def _proportions(option: str, given: Any) -> float | str | tuple[float, ...]:
     if isinstance(given, str):
         if given != "auto":
-            raise OptionError(f'{option} must be a number, a list of them or "auto"; got {given!r}.')
+            raise OptionError(
+                f'{option} must be a number, a list of them or "auto"; got {given!r}.'
+            )
         return given
     if isinstance(given, np.ndarray):
         given = given.tolist()
@@ -285,7 +287,9 @@ class Options:
         shares = self.available_memory_proportion
         if self.split_at:
             return len(self.split_at) + 1
-        return len(shares) if isinstance(shares, tuple) and self.num_ipus == "auto" else self.num_ipus
+        return (
+            len(shares) if isinstance(shares, tuple) and self.num_ipus == "auto" else self.num_ipus
+        )
 
     @property
     def most_ipus(self) -> int:
@@ -301,9 +305,7 @@ class Options:
 _DECLARED = [f for f in fields(Options) if f.metadata]
 DECLARATIONS: Mapping[str, Declaration] = {f.name: f.metadata[Declaration] for f in _DECLARED}
 # As a keyword, an option that is empty by default is None.
-KEYWORD_DEFAULTS = {
-    f.name: None if f.default in ((), MISSING) else f.default for f in _DECLARED
-}
+KEYWORD_DEFAULTS = {f.name: None if f.default in ((), MISSING) else f.default for f in _DECLARED}
 
 
 def with_option_keywords(without: Collection[str] = ()) -> Callable[[_Function], _Function]:

@@ -23,8 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from ipu_bridge.compiler.building import largest_report
     from ipu_bridge.executable.executable import MAIN
-    from ipu_bridge.inspection.optimizing import settle
     from ipu_bridge.inspection.largest_batch import MAX_BATCH, largest_batch
+    from ipu_bridge.inspection.optimizing import settle
 
     flags.check_files(arguments)
     if arguments.device == "offline":

@@ -212,9 +212,7 @@ def test_max_batch_is_the_edge_of_fitting(tmp_path, capsys):
     assert printed["estimate"] and printed["fits"]
     for batch, fits in ((printed["max_batch"], True), (printed["max_batch"] + 1, False)):
         shapes = {"h0": (batch, 512)}
-        assert (
-            report(model, input_shapes=shapes, num_ipus=1, target="mk1").fits is fits
-        )
+        assert report(model, input_shapes=shapes, num_ipus=1, target="mk1").fits is fits
 
 
 def test_the_page_is_self_contained_and_names_stay_text(tmp_path, capsys):
