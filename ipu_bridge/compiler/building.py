@@ -222,7 +222,7 @@ def _training_load(gradients: Gradients) -> TrainingLoad:
 def advised(
     variants: Sequence[Variant], replan: Replan, request: Request, recipe: Recipe | None = None
 ) -> list[Variant]:
-    """Warn if the fullest variant does not fit, and give its report the remedies that were tried."""
+    """Warn if the fullest variant does not fit, and give its report what was tried."""
     fullest = max(reversed(variants), key=lambda variant: variant.report.peak_tile_bytes)
     if fullest.report.fits:
         return list(variants)

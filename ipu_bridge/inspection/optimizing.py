@@ -119,7 +119,7 @@ class _Search:
             self._climb([max(batch // 2, 1)])
 
     def _climb(self, batches: list[int]) -> None:
-        """Try these in turn, until two running have gained nothing, or a larger one is too large."""
+        """Try these in turn, until two in a row gain nothing, or one is too large to fit."""
         misses = 0
         for batch in batches:
             if misses == 2 or (self._seconds and time.monotonic() >= self._deadline):

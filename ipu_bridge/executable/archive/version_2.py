@@ -32,6 +32,7 @@ from ipu_bridge.interface.batching import Batching
 from ipu_bridge.interface.buckets import Cut, Dimension, SizeRule
 from ipu_bridge.interface.convention import Convention, Tree
 from ipu_bridge.planner.report import HostLayer, Report
+from ipu_bridge.planner.report.data import Remedy
 
 
 def read(container: Container) -> Executable:
@@ -145,7 +146,7 @@ def _cut(data: Json) -> Cut:
 def _report(data: Json) -> Report:
     report = version_1.report(data)
     ipus = tuple(
-        ipu._replace(state_bytes=row["state_bytes"])
+        ipu._replace(state_bytes=row["state_bytes"], memory_proportion=row.get("memory_proportion"))
         for ipu, row in zip(report.ipus, data["ipus"], strict=True)
     )
     on_host = (HostLayer(row["name"], row["op_type"], row["reason"]) for row in data["on_host"])
@@ -154,5 +155,10 @@ def _report(data: Json) -> Report:
         ipus=ipus,
         transfer_bytes=data["transfer_bytes"],
         on_host=tuple(on_host),
+        remedies=tuple(
+            Remedy(dict(row["arguments"]), row["fits"], row["num_ipus"], row["peak_tile_bytes"])
+            for row in data.get("remedies", ())
+        ),
+        chosen=dict(data.get("chosen", {})),
         device_segments=data["device_segments"],
     )
