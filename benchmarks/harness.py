@@ -32,17 +32,27 @@ class Case:
         return dict(np.load(self.inputs_path))
 
 
-def cases_from_command_line(description: str | None, *formats: str) -> list[Case]:
+def case_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path, help="holds a folder for each case")
     parser.add_argument("names", nargs="*", help="the cases to run; default: all")
-    arguments, found = parser.parse_args(), []
+    return parser
+
+
+def chosen_cases(arguments: argparse.Namespace, *formats: str) -> list[Case]:
+    found = []
     for path in sorted(arguments.folder.absolute().glob("*/case.json")):
         case, folder = json.loads(path.read_text()), path.parent
         if case["format"] in formats and folder.name in (arguments.names or [folder.name]):
             model, inputs = folder / case["model"], folder / "inputs.npz"
             found.append(Case(folder.name, model, case["format"], case["input_shapes"], inputs))
-    if not found:
+    return found
+
+
+def cases_from_command_line(description: str | None, *formats: str) -> list[Case]:
+    parser = case_parser(description)
+    arguments = parser.parse_args()
+    if not (found := chosen_cases(arguments, *formats)):
         parser.error(f"no case in {arguments.folder} has the format {' or '.join(formats)}")
     return found
 

@@ -1,20 +1,26 @@
 """The simulator's latency against ONNX Runtime's on the source file, with the same threads.
 
-Also what it costs in fp16 to watch for values that saturate or wrap: as a model without state is
-watched, and layer by layer, as one with state is.
+A small seeded Llama, named "llama", joins the folder's cases. Also shown is what it costs in fp16 to
+watch for values that saturate or wrap: as a model without state is watched, and layer by layer, as
+one with state is.
 """
 
 from __future__ import annotations
 
+import tempfile
+import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import onnxruntime as ort
-from harness import Case, best_seconds, cases_from_command_line, print_mean
+from harness import Case, best_seconds, case_parser, chosen_cases, print_mean
+from llama import llama_case
 
 import ipu_bridge
+from ipu_bridge.dialect import standard
 from ipu_bridge.runtime.simulator import graph, session
 from ipu_bridge.runtime.simulator.watch import Rounding, Tripwire, Watch
 
@@ -41,7 +47,7 @@ def loaded(case: Case, precision: str) -> Callable[[], object]:
     return run
 
 
-def rivals_for(case: Case) -> dict[str, Callable[[], object]]:
+def rivals_for(case: Case, threads: int) -> dict[str, Callable[[], object]]:
     rivals = {"fp16": loaded(case, "fp16")}
     with mock.patch.object(session, "Tripwire", ByLayer):
         rivals["by layer"] = loaded(case, "fp16")
@@ -52,14 +58,25 @@ def rivals_for(case: Case) -> dict[str, Callable[[], object]]:
         rivals["unwatched"] = loaded(case, "fp16")
     if case.format == "onnx":
         rivals["fp32"] = loaded(case, "fp32")
-        rivals["ONNX Runtime"] = partial(ort.InferenceSession(case.model).run, None, case.inputs())
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        source = ort.InferenceSession(case.model, options)
+        rivals["ONNX Runtime"] = partial(source.run, None, case.inputs())
     return rivals
 
 
-def main() -> None:
+def seconds_for(case: Case, cpu_time: bool) -> dict[str, float]:
+    if not cpu_time:
+        return best_seconds(rivals_for(case, threads=0))
+    options = standard.quiet_session_options
+    with mock.patch.object(standard, "quiet_session_options", lambda _, fast: options(1, fast)):
+        return best_seconds(rivals_for(case, threads=1), pause=0, clock=time.process_time)
+
+
+def compare(cases: Sequence[Case], cpu_time: bool) -> None:
     ratios = defaultdict(list)
-    for case in cases_from_command_line(__doc__, "onnx", "pir", "legacy"):
-        seconds = best_seconds(rivals_for(case))
+    for case in cases:
+        seconds = seconds_for(case, cpu_time)
         own = {f"{a} / {b}": seconds[a] / seconds[b] for a, b in RATIOS if b in seconds}
         for title, ratio in own.items():
             ratios[title].append(ratio)
@@ -67,6 +84,19 @@ def main() -> None:
         print(f"{case.name:<22} fp16 {seconds['fp16'] * 1e3:7.1f} ms  {shown}")
     for title, found in ratios.items():
         print_mean(title, found)
+
+
+def main() -> None:
+    parser = case_parser(__doc__)
+    parser.add_argument("--cpu-time", action="store_true", help="on one thread, for a busy machine")
+    arguments = parser.parse_args()
+    cases = chosen_cases(arguments, "onnx", "pir", "legacy")
+    with tempfile.TemporaryDirectory() as folder:
+        if "llama" in (arguments.names or ["llama"]):
+            cases.append(llama_case(Path(folder)))
+        if not cases:
+            parser.error(f"{arguments.folder} has no such case")
+        compare(cases, arguments.cpu_time)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from ipu_bridge.dialect.values import onnx_code
 _OPSET = 20
 _IR_VERSION = 9
 _RUNTIME_DOMAIN = "com.microsoft"
+_RUNTIME_OPERATORS = ("FusedMatMul", "MultiHeadAttention", "RotaryEmbedding")
 # Larger constants reach ONNX Runtime by reference, which spares a copy and protobuf's size limit.
 _INLINE_BYTES = 1024
 # Pieces share no memory and nothing is fused across a cut, so only very large graphs are cut.
@@ -60,6 +61,10 @@ class StandardGraph:
         self.unwanted_rewrites: list[str] = []  # by ONNX Runtime's names
         self.drops_unread_nodes = False  # ONNX Runtime would run them
         self.label = ""  # ONNX Runtime's errors quote it with the node that failed
+
+    @property
+    def is_in_loop(self) -> bool:
+        return self._scope is not self._graph
 
     def _name(self) -> str:
         return f"v{next(self._serial)}"
@@ -119,8 +124,10 @@ class StandardGraph:
         outputs = [self._name() for _ in range(count)]
         name = f"{outputs[0]}:{self.label}"
         node = self._scope.node.add(op_type=op_type, input=inputs, output=outputs, name=name)
-        if op_type == "FusedMatMul":
+        if op_type in _RUNTIME_OPERATORS:
             node.domain = _RUNTIME_DOMAIN
+            if len(self._model.opset_import) == 1:
+                self._model.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
         for key, value in attrs.items():
             if type(value) is int:  # the commonest kind, for which the helper is slow
                 node.attribute.add(name=key, type=onnx.AttributeProto.INT, i=value)
@@ -169,8 +176,6 @@ class StandardGraph:
 
     def times_transposed(self, a: str, b: str) -> str:
         """A MatMul with the last two axes of `b` swapped, which is not copied for that."""
-        if len(self._model.opset_import) == 1:
-            self._model.opset_import.append(helper.make_opsetid(_RUNTIME_DOMAIN, 1))
         return self.op("FusedMatMul", a, b, transB=1)
 
     def _drop_unread_nodes(self) -> None:

@@ -11,6 +11,7 @@ from ipu_bridge.dialect.values import dims
 from ipu_bridge.executable.executable import Segment, weight_variable
 from ipu_bridge.interface.rows import Step, joined, micro_batches
 from ipu_bridge.runtime.simulator.constants import SharedConstants
+from ipu_bridge.runtime.simulator.fused.translation import FusingTranslation, may_be_fused
 from ipu_bridge.runtime.simulator.graph import FallingBack, SimulatedGraph
 from ipu_bridge.runtime.simulator.state import StateStep, Variables
 from ipu_bridge.runtime.simulator.stochastic import StochasticWatch
@@ -50,12 +51,18 @@ class SimulatorSession:
         """There is no device to release."""
 
 
+def _translation_for(segment: Segment) -> type[Translation]:
+    if segment.trained:
+        return TrainingTranslation
+    return FusingTranslation if may_be_fused(segment) else Translation
+
+
 def _loaded(
     segment: Segment, shared: SharedConstants | None, watch: Watch
 ) -> tuple[SimulatedGraph, list[str]]:
     """The graph, and the names of its streamed inputs, which do not depend on the watch."""
     trained, carried = segment.trained, segment.carried
-    graph = SimulatedGraph(TrainingTranslation if trained else Translation, watch)
+    graph = SimulatedGraph(_translation_for(segment), watch)
     names = list(map(graph.translation.input, segment.streamed_inputs))
     for name, value in trained.items():
         graph.read_variable(weight_variable(name), value)
