@@ -104,6 +104,7 @@ void bindSessions(py::module_ &module) {
       .def_readwrite("pipelining", &Settings::pipelining)
       .def_readwrite("constant_weights", &Settings::constantWeights)
       .def_readwrite("tied_gather", &Settings::tiedGather)
+      .def_readwrite("overlap", &Settings::overlap)
       .def_readwrite("partials", &Settings::partials)
       .def_readwrite("cache_path", &Settings::cachePath)
       .def_readwrite("options", &Settings::options)

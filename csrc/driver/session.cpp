@@ -38,13 +38,19 @@ popart::SessionOptions sessionOptions(const Settings &settings) {
   return options;
 }
 
+popart::AnchorReturnType returnType(const Settings &settings) {
+  if (settings.overlap)
+    return popart::AnchorReturnType("All", popart::TileSet::IO, popart::ExchangeStrategy::OverlapInnerLoop);
+  return popart::AnchorReturnType("All");
+}
+
 } // namespace
 
 Session::Session(const std::string &model, const std::vector<std::string> &anchors, Device device,
                  const Settings &settings, const std::optional<OptimizerSettings> &optimizer)
     : microBatches_(static_cast<std::size_t>(settings.batchesPerStep) *
                     static_cast<std::size_t>(settings.accumulation * settings.replicas)) {
-  const popart::DataFlow flow(settings.batchesPerStep, anchors, popart::AnchorReturnType("All"));
+  const popart::DataFlow flow(settings.batchesPerStep, anchors, returnType(settings));
   const popart::InputShapeInfo shapes; // they are all in the model
   auto options = sessionOptions(settings);
   if (optimizer) {

@@ -27,6 +27,7 @@ struct Settings {
   bool pipelining = false;
   bool constantWeights = true;
   bool tiedGather = false; // in inference, a table is also the weight of a product
+  bool overlap = false;    // results leave through the I/O tiles, while the next batch computes
   std::string partials = "float";
   std::string cachePath; // empty for no engine cache
   std::map<std::string, Words> options; // for setOption; they override the other settings

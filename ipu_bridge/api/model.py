@@ -6,10 +6,12 @@ import functools
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 from ipu_bridge.api.state import State
+from ipu_bridge.api.submissions import Submissions
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.files import StrPath
 from ipu_bridge.base.forks import in_forked_child
@@ -50,6 +52,7 @@ class Model(Callee):
         is_settled = bool(entry.variants) or not entry.batching.is_stateful
         self._state = State(self._runner.session, executable.variables if is_settled else None)
         self._variant = entry.variants[-1] if entry.variants else None  # that of the latest call
+        self._submissions = Submissions()
         self._latest: _Call | None = None
         self._inspected: LayerOutputs | None = None
         self._inspection_lock = threading.Lock()
@@ -89,18 +92,34 @@ class Model(Callee):
         execute = self._execute if on_layer is None else functools.partial(self._inspect, on_layer)
         return self._by_name(execute, inputs, out)
 
+    @reporting_host_faults
+    def submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Array]]:
+        """Queue a call, and return a future of what `run` returns. Calls run in this order.
+
+        Names, dtypes and shapes are checked at once, and the inputs are copied, so the caller may
+        reuse them. With eight calls unfinished, this waits for the oldest.
+        """
+        arrays = list(map(TensorSpec.checked, self._signature.inputs, self._in_order(inputs)))
+        self._runner.require_open()
+        self._runner.variant(MAIN, self._batching.shapes_for(tuple(x.shape() for x in arrays)))
+        copies = {n: x.numpy().copy() for n, x in zip(self._input_names, arrays, strict=True)}
+        return self._submissions.add(functools.partial(self.run, copies))
+
     def reset_state(self) -> None:
         """Give the state its first value again: zeros, or `initial_state`."""
+        self._submissions.wait()
         self._state.reset()
 
     @reporting_host_faults
     def read_state(self) -> dict[str, Array]:
         """Copies of the state, by the names of its inputs."""
+        self._submissions.wait()
         return self._state.read()
 
     @reporting_host_faults
     def write_state(self, values: Mapping[str, Any]) -> None:
         """Replace some or all of the state, by the names of its inputs."""
+        self._submissions.wait()
         self._state.write(values)
 
     @reporting_host_faults
@@ -128,11 +147,11 @@ class Model(Callee):
         return self._current().report
 
     def close(self) -> None:
-        """Release the IPUs and the loaded graphs. The model cannot be called afterwards."""
+        """Finish the submitted calls, then release the IPUs and the loaded graphs for good."""
         try:
-            self._runner.close()
+            self._submissions.close()
         finally:
-            self._latest = self._inspected = None
+            self._release()
 
     def __repr__(self) -> str:
         inputs, outputs = self._signature.inputs, self._signature.outputs
@@ -144,6 +163,12 @@ class Model(Callee):
             "A Model cannot be pickled or copied, since it holds a device. Write it with save(), "
             "and open that file with ipu_bridge.load."
         )
+
+    def _release(self) -> None:
+        try:
+            self._runner.close()
+        finally:
+            self._latest = self._inspected = None
 
     def _after_fork(self) -> None:
         self._inspection_lock = threading.Lock()
@@ -171,6 +196,8 @@ class Model(Callee):
     def _execute(self, tensors: Sequence[Any]) -> list[Array]:
         arrays = list(map(TensorSpec.checked, self._signature.inputs, tensors))
         shapes = tuple([x.shape() for x in arrays])
+        if self._batching.is_stateful:
+            self._submissions.wait()
         call = self._latest
         if call is None or call.shapes != shapes or self._runner.is_closed:
             variant = self._prepared(shapes)
@@ -189,6 +216,8 @@ class Model(Callee):
     def _results_and_layers(self, tensors: Sequence[Any]) -> tuple[list[Array], dict[Layer, Array]]:
         arrays = list(map(TensorSpec.checked, self._signature.inputs, tensors))
         shapes = tuple([x.shape() for x in arrays])
+        if self._batching.is_stateful:
+            self._submissions.wait()
         variant, rows = self._prepared(shapes), self._batching.step_rows
         if rows and shapes[0][0] != rows:  # a layer's first axis need not be the batch
             raise InputError(f"With batch_size, layers are shown for exactly {rows} rows.")

@@ -18,6 +18,7 @@ KEYWORDS = ("popart_options", "engine_options")
 # These run a compiler on the host, so they are never taken from a file.
 NEVER_STORED = ("customCodelets", "customCodeletCompileFlags")
 _LARGEST_FLOAT = 3.4e38
+_MIN_IO_TILES = 32  # PopART also needs an even number
 _TABLES = [name for name, kind in FIELDS.items() if get_origin(kind) is dict]
 # What right results depend on, and what to do instead.
 _OWNED = {
@@ -110,6 +111,20 @@ def check_for_state(fields: Mapping[str, Any]) -> None:
             f"popart_options: with {name}={fields[name]}, PopART may replace the state before it "
             "is read. Leave it out, or compile without state."
         )
+
+
+def usable_io_tiles(fields: Mapping[str, Any], proposed: int) -> int:
+    """The I/O tiles for overlapped transfers: the user's count, or 0 if `fields` rule them out."""
+    count = fields.get("numIOTiles", proposed)
+    needed = ("useHostCopyOps", "enableExplicitMainLoops", "enableOutlining")
+    is_ruled_out = (
+        count < _MIN_IO_TILES
+        or count % 2
+        or not all(fields.get(name, True) for name in needed)
+        or fields.get("executionPhaseSettings.phases", 0) > 1
+        or fields.get("batchSerializationSettings.factor", 0) > 1
+    )
+    return 0 if is_ruled_out else count
 
 
 def _flattened(option: str, given: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:

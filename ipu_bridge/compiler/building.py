@@ -33,8 +33,9 @@ from ipu_bridge.lowering.specialize import chosen_outputs
 from ipu_bridge.planner.kernels import nbytes
 from ipu_bridge.planner.plan import Plan, finer_split, largest_weight
 from ipu_bridge.planner.report import Report
-from ipu_bridge.planner.report.text import warning
+from ipu_bridge.planner.report.text import stream_warning, warning
 from ipu_bridge.planner.stages import TrainingLoad
+from ipu_bridge.planner.streaming import choose_streaming
 
 _MOST_RESPLITS = 3
 _log = logging.getLogger("ipu_bridge")
@@ -194,7 +195,9 @@ def planned(
         )
     plan = Plan(graph, options, backward, load, resident)
     plan.place()
-    report = plan.report()
+    report, buffering_depth, fast_streams = choose_streaming(
+        graph, resident, options, plan.report()
+    )
     placement = Placement(
         options.target,
         report.num_ipus,
@@ -202,6 +205,9 @@ def planned(
         options.batches_per_step,
         report.pipelined,
         options.partials,
+        report.io_tiles,
+        buffering_depth,
+        fast_streams,
     )
     segment = Segment(lowered.model, ports, placement, carried, gradients)
     return Variant(ports, (segment,), report, lowered.layers)
@@ -223,6 +229,8 @@ def advised(
     variants: Sequence[Variant], replan: Replan, request: Request, recipe: Recipe | None = None
 ) -> list[Variant]:
     """Warn if the fullest variant does not fit, and give its report what was tried."""
+    if too_large := [variant.report for variant in variants if variant.report.large_streams]:
+        _log.warning("%s", stream_warning(too_large[-1]))
     fullest = max(reversed(variants), key=lambda variant: variant.report.peak_tile_bytes)
     if fullest.report.fits:
         return list(variants)

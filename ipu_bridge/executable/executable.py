@@ -44,6 +44,9 @@ class Placement:
     batches_per_step: int
     pipelined: bool
     partials: str
+    io_tiles: int = 0  # with any, they stream one micro-batch while the other tiles compute another
+    buffering_depth: int = 1  # the micro-batches that the host holds ready for each stream
+    fast_streams: bool = False  # the IPUs have room to put results in the host's order
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,7 +61,9 @@ def _exposing(segment: Segment, wanted: Container[str], ports: dict[str, TensorS
         v: TensorSpec(f"layer/{n}", dims(v), dtype(v)) for v, n in found.items() if v not in own
     }
     ports.update((name, own.get(value) or extra[value]) for value, name in found.items())
-    return with_more_outputs(segment, extra)
+    # The planner found room for the model's own outputs only.
+    serial = replace(segment.placement, io_tiles=0, buffering_depth=1, fast_streams=False)
+    return with_more_outputs(replace(segment, placement=serial), extra)
 
 
 def simulated_outputs(variant: Variant, samples: Samples) -> list[list[Array]]:

@@ -102,12 +102,8 @@ class Callee(abc.ABC):
             raise InputError(f"out must be a dict of buffers for some of {self._output_names}.")
         if type(inputs) is dict and tuple(inputs) == self._input_names:
             tensors = list(inputs.values())
-        elif isinstance(inputs, Mapping):
-            flat = self._convention.flattened_batch(self._input_names, inputs)
-            tensors = in_order(self._signature.inputs, flat)
         else:
-            takes = what_it_takes(self._signature.inputs)
-            raise InputError(f"Expected a dict of inputs, got {type(inputs).__name__}. {takes}")
+            tensors = self._in_order(inputs)
         if out:
             results = self._into(execute, tensors, out)
         else:
@@ -117,6 +113,14 @@ class Callee(abc.ABC):
         keyed = KeyedDict(results)
         keyed.by_key = self._by_key(results)
         return keyed
+
+    def _in_order(self, inputs: Mapping[str, Any]) -> list[Any]:
+        if not isinstance(inputs, Mapping):
+            takes = what_it_takes(self._signature.inputs)
+            raise InputError(f"Expected a dict of inputs, got {type(inputs).__name__}. {takes}")
+        if type(inputs) is not dict or tuple(inputs) != self._input_names:
+            inputs = self._convention.flattened_batch(self._input_names, inputs)
+        return in_order(self._signature.inputs, inputs)
 
     def _by_key(self, results: Mapping[str, Any]) -> dict[str, Any]:
         return {key: tree.filled(results) for key, tree in self._convention.results.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -11,9 +12,11 @@ from ipu_bridge.base.dtypes import Array, Dims
 from ipu_bridge.base.tensors import IArray
 from ipu_bridge.errors import InputError
 from ipu_bridge.interface.signature import TensorSpec
+from ipu_bridge.interface.staging import Staged, overlapped
 
 # One step of a loaded graph: its micro-batches are joined along axis 0, both ways.
 Step = Callable[[Sequence[IArray]], list[Array]]
+_WORTH_A_THREAD = 2**20  # bytes converted in a step; fewer take less time than handing them over
 
 
 def joined_shape(shape: Dims, count: int) -> Dims:
@@ -41,18 +44,29 @@ def in_steps(step: Step, step_rows: int, inputs: Sequence[IArray]) -> list[Array
     rows = inputs[0].dim(0)
     if not rows:
         raise InputError("The inputs have no rows.")
-    results: list[Array] = []
-    for start in range(0, rows, step_rows):
-        stop = min(start + step_rows, rows)
+    staged, results = Staged.of(step), list[Array]()
+
+    def prepare(start: int) -> Sequence[IArray]:
         taken = (
-            slice(start, stop)
-            if stop - start == step_rows
+            slice(start, start + step_rows)
+            if start + step_rows <= rows
             else np.minimum(np.arange(start, start + step_rows), rows - 1)
         )
-        parts = step([IArray(x.numpy()[taken]) for x in inputs])
-        results = results or [np.empty((rows, *part.shape[1:]), part.dtype) for part in parts]
+        return staged.prepare([IArray(x.numpy()[taken]) for x in inputs])
+
+    def finish(start: int, outputs: list[Array]) -> None:
+        parts = staged.finish(outputs)
+        if not results:
+            results.extend(np.empty((rows, *part.shape[1:]), part.dtype) for part in parts)
         for result, part in zip(results, parts, strict=True):
-            result[start:stop] = part[: stop - start]
+            result[start : start + step_rows] = part[: rows - start]
+
+    starts = range(0, rows, step_rows)
+    if len(starts) > 1 and staged.converted_bytes >= _WORTH_A_THREAD:
+        overlapped(starts, prepare, staged.run, finish)
+    else:
+        for start in starts:
+            finish(start, staged.run(prepare(start)))
     return results
 
 
@@ -67,10 +81,11 @@ def in_steps_along(
     """As `in_steps`, for `count` micro-batches whose results have rows on any axis, or none."""
     axes = list(map(batch_axis, outputs))
     results: dict[int, Array] = {}
+    staged = Staged.of(step)
 
-    def with_rows_first(given: Sequence[IArray]) -> list[Array]:
+    def with_rows_first(given: list[Array]) -> list[Array]:
         parts = []
-        for index, (result, axis) in enumerate(zip(step(given), axes, strict=True)):
+        for index, (result, axis) in enumerate(zip(staged.finish(given), axes, strict=True)):
             stack = result.reshape(count, *cast(Dims, outputs[index].shape))
             if axis is None:
                 results[index] = np.array(stack[0])
@@ -79,7 +94,7 @@ def in_steps_along(
                 parts.append(moved.reshape(count * moved.shape[1], *moved.shape[2:]))
         return parts
 
-    joined_rows = iter(in_steps(with_rows_first, step_rows, inputs))
+    joined_rows = iter(in_steps(replace(staged, finish=with_rows_first), step_rows, inputs))
     for index, axis in enumerate(axes):
         if axis is not None:
             results[index] = np.ascontiguousarray(np.moveaxis(next(joined_rows), 0, axis))

@@ -12,6 +12,8 @@ from ipu_bridge.planner.constants import Constants
 from ipu_bridge.planner.kernels import nbytes
 from ipu_bridge.planner.targets import EXCHANGE_BYTES_PER_CYCLE, Target
 
+MAX_STREAM_BYTES = 128 * 2**20  # of one stream's buffer, by the reference of poplar::DataStream
+
 
 class Streams(NamedTuple):
     """The bytes that cross the host's link for one micro-batch of one replica."""

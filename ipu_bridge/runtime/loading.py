@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -12,10 +13,11 @@ from ipu_bridge.base.collector import rare_collections
 from ipu_bridge.base.doubles import lost_in_float32
 from ipu_bridge.base.dtypes import F64, Array, Dims, DType
 from ipu_bridge.base.tensors import IArray
-from ipu_bridge.dialect.values import dtype
+from ipu_bridge.dialect.values import dims, dtype
 from ipu_bridge.executable.executable import HostSegment, RowSegment, Segment, Variant
 from ipu_bridge.executable.ports import to_device
 from ipu_bridge.interface.rows import Step, joined_shape
+from ipu_bridge.interface.staging import Staged
 from ipu_bridge.runtime.chain import SegmentStep, by_rows, chained
 from ipu_bridge.runtime.host import HostStep
 from ipu_bridge.runtime.indices import with_index_checks
@@ -50,27 +52,40 @@ def _on_device(session: Session, segment: Segment, shares_constants: bool) -> St
     step = with_index_checks(segment, session.load(segment, shares_constants))
     on_host = [spec.dtype for spec in (*segment.ports.inputs, *segment.ports.outputs)]
     on_device = list(map(dtype, (*segment.streamed_inputs, *segment.streamed_outputs)))
-    return step if on_host == on_device else _Converting(segment, step)
+    if on_host == on_device:
+        return step
+    conversions = _Conversions(segment)
+    return Staged(conversions.to_device, step, conversions.to_host, conversions.host_bytes)
 
 
-class _Converting:
-    """A step whose tensors are converted on their way, and whose empty ports stay on the host."""
+class _Conversions:
+    """Converts a step's tensors on their way. Empty ports stay on the host."""
 
-    def __init__(self, segment: Segment, step: Step) -> None:
-        self._step, self._outputs, self._count = step, segment.ports.outputs, segment.micro_batches
+    def __init__(self, segment: Segment) -> None:
+        self._outputs, self._count = segment.ports.outputs, segment.micro_batches
+        ports = [s for s in (*segment.ports.inputs, *self._outputs) if not s.is_empty]
+        values = (*segment.streamed_inputs, *segment.streamed_outputs)
+        self.host_bytes = self._count * sum(
+            math.prod(dims(value)) * cast(DType, spec.dtype).itemsize
+            for spec, value in zip(ports, values, strict=False)
+            if spec.dtype != dtype(value)
+        )
         streamed = [(i, s.name) for i, s in enumerate(segment.ports.inputs) if not s.is_empty]
         self._feeds = list(zip(streamed, map(dtype, segment.streamed_inputs), strict=True))
         self._doubles = [i for i, spec in enumerate(self._outputs) if spec.dtype == F64]
         self._warned_of: set[str | int] = set()  # inputs by name, and outputs by position
 
-    def __call__(self, inputs: Sequence[IArray]) -> list[Array]:
+    def to_device(self, inputs: Sequence[IArray]) -> list[IArray]:
         feeds = []
         for (position, name), element in self._feeds:
             feeds.append(to_device(inputs[position], name, element))
             if name not in self._warned_of and (loss := _loss(inputs[position], feeds[-1])):
                 self._warned_of.add(name)
                 _log.warning("The input %r %s.", name, loss)
-        results = iter(self._step(feeds))
+        return feeds
+
+    def to_host(self, from_device: list[Array]) -> list[Array]:
+        results = iter(from_device)
         outputs = [
             np.empty(joined_shape(cast(Dims, spec.shape), self._count), spec.dtype)
             if spec.is_empty

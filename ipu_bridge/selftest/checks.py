@@ -69,6 +69,7 @@ def all_checks(where: Where, ipus: int) -> Iterator[Result]:
     yield _compared("training", "Dropout's rate", _dropout_rate, where, "fp16")
     yield from _training_options(where)
     yield from _across_ipus(where, ipus)
+    yield _overlapped(where)
     for precision in TOLERANCES:
         streamed = functools.partial(_streamed, precision)
         yield _compared("state", f"LSTM, {precision}", streamed, where, precision, _fed_by_hand)
@@ -245,6 +246,14 @@ def _across_ipus(where: Where, ipus: int) -> Iterator[Result]:
         yield _compared("several IPUs", f"{name} inference", inferred, where, "fp32", expected)
         trained = functools.partial(_trained, _OPTIMIZERS["Adam, clipped"], **options)
         yield _compared("several IPUs", f"{name} training", trained, where, "fp32")
+
+
+def _overlapped(where: Where) -> Result:
+    """Its transfers take longer than its layers, so the planner gives it I/O tiles."""
+    model, feeds = graphs.perceptron(256, 2), {"x0": spread(8 * 256, 256)}
+    inferred = functools.partial(_run, model, feeds, batches_per_step=8)
+    expected = functools.partial(graphs.by_onnx_runtime, model, feeds)
+    return _compared("transfers", "overlapped", inferred, where, "fp32", expected)
 
 
 def _stream() -> tuple[onnx.ModelProto, list[Array]]:

@@ -67,6 +67,7 @@ class Session:
         self.pruned = self._pruned()
         need(self.anchors, "User must specify an anchor tensor when doing inference.")
         self._check_options(options)
+        self._check_overlap(options)
 
     def _variables(self):
         if self.loss is None and self.options["constantWeights"]:
@@ -129,6 +130,24 @@ class Session:
             need(2 <= len(marks) <= in_flight, "too few micro-batches for the pipeline")
         need(not (self.device.model_options and options["enableEngineCaching"]), "no cache here")
         self.count = self.batches * accumulation * replicas
+
+    def _check_overlap(self, options):
+        """What PopART's preparation and lowering refuse, or get wrong."""
+        marks = {entry.key: entry.value for entry in self.proto.metadata_props}
+        self.overlapped_inputs = [
+            value.name
+            for value in self.graph.inputs
+            if marks.get(f"__tile_set/{value.name}") == "1"
+            and marks.get(f"__exchange_strategy/{value.name}") == "1"
+        ]
+        if not self.overlapped_inputs and "Overlap" not in self.anchor_type:
+            return
+        is_explicit = options["useHostCopyOps"] and options["enableExplicitMainLoops"]
+        need(is_explicit and options["virtualGraphMode"] != "Off", "overlap needs other options")
+        need(options["numIOTiles"] >= 32 and options["numIOTiles"] % 2 == 0, "bad IO tiles")
+        need(options["virtualGraphMode"] != "Manual", "overlap fails for most sharded graphs")
+        need(all(node.op_type != "Loop" for node in self.graph), "Could not work out tensor data")
+        need(not self.updates, "explicit loops do not delay updates")
 
     def has_info(self, name):
         is_known = name in self.host or name in self.values

@@ -25,6 +25,8 @@ ENUMS = {
 # Those of PopART's defaults that the double reads, where they are not zero or the first value.
 DEFAULTS = {
     "constantWeights": "true",
+    "rearrangeAnchorsOnHost": "true",
+    "defaultBufferingDepth": "1",
     "enableConstantFoldingOfMultipleConsumers": "true",
     "replicatedGraphCount": "1",
     "accumulationFactor": "1",

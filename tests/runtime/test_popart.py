@@ -41,7 +41,7 @@ def test_a_run_with_default_options(pod):
     assert (session.batches, session.anchors, session.anchor_type) == (1, ["y"], "All")
     switched_on = {name for name, value in session.options.items() if value is True}
     popart_defaults = {"constantWeights", "enableConstantFoldingOfMultipleConsumers"}
-    assert switched_on == {"enableStableNorm", *popart_defaults}
+    assert switched_on == {"enableStableNorm", "groupHostSync", *popart_defaults}
     assert session.options["virtualGraphMode"] == "Off"
     assert session.options["partialsTypeMatMuls"] == "float"
 

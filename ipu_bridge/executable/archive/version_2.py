@@ -31,7 +31,7 @@ from ipu_bridge.executable.executable import (
 from ipu_bridge.interface.batching import Batching
 from ipu_bridge.interface.buckets import Cut, Dimension, SizeRule
 from ipu_bridge.interface.convention import Convention, Tree
-from ipu_bridge.planner.report import HostLayer, Report
+from ipu_bridge.planner.report import HostLayer, Report, TensorEstimate
 from ipu_bridge.planner.report.data import Remedy
 
 
@@ -102,6 +102,9 @@ def _segment(container: Container, data: Json) -> AnySegment:
         batches_per_step=data["batches_per_step"],
         pipelined=data["pipelined"],
         partials=data["partials"],
+        io_tiles=int(data.get("io_tiles", 0)),
+        buffering_depth=int(data.get("buffering_depth", 1)),
+        fast_streams=bool(data.get("fast_streams")),
     )
     model = container.graph(data["graph"])
     for node, (name, op_type) in zip(model.graph, data["origins"], strict=True):
@@ -161,4 +164,6 @@ def _report(data: Json) -> Report:
         ),
         chosen=dict(data.get("chosen", {})),
         device_segments=data["device_segments"],
+        io_tiles=data.get("io_tiles", 0),
+        large_streams=tuple(TensorEstimate(**row) for row in data.get("large_streams", ())),
     )

@@ -19,6 +19,8 @@ def combined(reports: Sequence[Report], on_host: tuple[HostLayer, ...]) -> Repor
         host_s=sum(report.host_s for report in reports),
         transfer_bytes=sum(report.transfer_bytes or 0 for report in reports),
         layers=tuple(layer for report in reports for layer in report.layers),
+        io_tiles=max(report.io_tiles for report in reports),
+        large_streams=tuple(stream for report in reports for stream in report.large_streams),
         on_host=on_host,
         device_segments=sum(bool(report.transfer_bytes) for report in reports),
     )

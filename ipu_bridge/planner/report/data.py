@@ -69,6 +69,7 @@ _ROWS: dict[str, Any] = {
     "ipus": IpuEstimate,
     "layers": LayerEstimate,
     "largest_tensors": TensorEstimate,
+    "large_streams": TensorEstimate,
     "on_host": HostLayer,
     "remedies": Remedy,
 }
@@ -97,6 +98,8 @@ class ReportData:
     device_segments: int = 1  # with more, the IPUs load each in turn at every call
     # In training that does not fit: the fullest tile's need with the optimizer state off the chip.
     offloaded_tile_bytes: int | None = None
+    io_tiles: int = 0  # with any, transfers overlap compute, and `host_s` is what does not
+    large_streams: tuple[TensorEstimate, ...] = ()  # inputs and outputs above Poplar's limit
     remedies: tuple[Remedy, ...] = ()  # all that were tried
     # The arguments that repeat what `optimize` chose.
     chosen: Mapping[str, Any] = field(default_factory=dict)

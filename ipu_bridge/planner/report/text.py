@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ipu_bridge.planner.report import advice
 from ipu_bridge.planner.report.data import HostLayer, IpuEstimate, ReportData
+from ipu_bridge.planner.transfers import MAX_STREAM_BYTES
 
 MEMORY_PARTS = {
     "Weights": "weight_bytes",
@@ -37,7 +38,8 @@ def figures(report: ReportData) -> dict[str, str]:
     share = report.peak_tile_bytes / report.tile_bytes
     transfer = f"{report.host_s * 1e3:,.3f} ms"
     if report.transfer_bytes is not None:
-        transfer += f" ({in_bytes(report.transfer_bytes)})"
+        overlapped = f", overlapped on {report.io_tiles} I/O tiles" if report.io_tiles else ""
+        transfer += f" ({in_bytes(report.transfer_bytes)}{overlapped})"
     return {
         "Memory": in_bytes(report.memory_bytes),
         "Fullest tile": f"{in_bytes(report.peak_tile_bytes)} ({share:.0%})",
@@ -73,6 +75,18 @@ def warning(report: ReportData) -> str:
         f"{in_bytes(report.tile_bytes)}. The largest tensors are {tensors}. "
         f"{advice.what_helps(report)}"
     ).rstrip()
+
+
+def stream_warning(report: ReportData) -> str:
+    """The inputs and outputs that are too large to transfer; or nothing."""
+    if not report.large_streams:
+        return ""
+    streams = ", ".join(f"{t.kind} {t.name!r} ({in_bytes(t.size)})" for t in report.large_streams)
+    return (
+        f"Too large to transfer: {streams}. Poplar takes at most {MAX_STREAM_BYTES // 2**20} MiB "
+        "in one stream for each micro-batch. Use a smaller batch with more batches_per_step, "
+        'precision="fp16", or outputs= to return less.'
+    )
 
 
 def host_work(report: ReportData) -> str:
@@ -140,6 +154,7 @@ def summary(report: ReportData) -> str:
         ),
         table([["Slowest layers", "Type", "IPU", "Compute", "Exchange", "Sync"], *layers]),
         advice.choices(report),
+        stream_warning(report),
         host_work(report),
         accuracy(report),
     ]

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import F32, I32, Array
@@ -26,7 +27,7 @@ from ipu_bridge.executable.popart_state import as_digits, from_digits
 from ipu_bridge.executable.ports import as_held
 from ipu_bridge.interface.rows import joined_shape
 from ipu_bridge.runtime.devices import Device
-from ipu_bridge.runtime.popart import instances, sdk, tied_embeddings
+from ipu_bridge.runtime.popart import instances, sdk, streams, tied_embeddings
 from ipu_bridge.runtime.popart.cache import engine_folder
 from ipu_bridge.runtime.popart.optimizers import DeviceOptimizer
 
@@ -75,7 +76,8 @@ class Engine:
         self._is_ahead = False  # of the host's copy of the variables
         self.placement = placement = segment.placement
         is_tied = optimizer is None and tied_embeddings.has_tied_embeddings(segment.model.graph)
-        own = tied_embeddings.OPTIONS if is_tied else {}
+        own = streams.options(segment, device.popart_options)
+        own |= tied_embeddings.OPTIONS if is_tied else {}
         self._options = chosen = {**own, **(options or {}), **device.popart_options}
         if segment.state:
             check_for_state(chosen)
@@ -87,9 +89,11 @@ class Engine:
             "partials": placement.partials,
             "constant_weights": optimizer is not None or not held,  # training ignores it
             "tied_gather": is_tied,
+            "overlap": streams.overlaps(segment, device.popart_options),
             "options": {name: _words(value) for name, value in chosen.items()},
         }
         settings, graph = defaults | settings, popart_model(segment, variables)
+        metadata = streams.input_metadata(segment) if settings["overlap"] else {}
         batches: int = settings["batches_per_step"]
         self._count = segment.micro_batches // placement.batches_per_step * batches
         training = {"optimizer": optimizer.compiled_in()} if optimizer else {}
@@ -97,7 +101,7 @@ class Engine:
         fields = sdk.driver().Settings()
         for name, value in settings.items():
             setattr(fields, name, value)
-        with _serialized(graph) as model:
+        with _serialized(graph, metadata) as model:
             handle = device.for_compiling(placement)
             self.driver = instances.open_session(
                 segment,
@@ -174,9 +178,12 @@ def _wrapped(arrays: Mapping[Any, Array]) -> dict[str, IArray]:
 
 
 @contextlib.contextmanager
-def _serialized(model: ir.Model) -> Iterator[bytes]:
+def _serialized(model: ir.Model, metadata: Mapping[str, str]) -> Iterator[bytes]:
     """Weights past protobuf's limit stay in a file, which PopART reads while it compiles."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         export_onnx(model, path, absolute=True)
+        with path.open("ab") as file:  # protobuf merges messages that follow each other
+            entries = [onnx.StringStringEntryProto(key=k, value=v) for k, v in metadata.items()]
+            file.write(onnx.ModelProto(metadata_props=entries).SerializeToString())
         yield path.read_bytes()

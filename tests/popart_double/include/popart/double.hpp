@@ -21,6 +21,8 @@ using Strings = std::map<std::string, std::string>;
 
 enum class DataType { BOOL, INT8, INT16, INT32, UINT8, UINT16, UINT32, FLOAT16, FLOAT };
 enum class SyncPattern { Full };
+enum class TileSet { Compute, IO };
+enum class ExchangeStrategy { JustInTime, OverlapInnerLoop };
 
 struct error : std::runtime_error { using std::runtime_error::runtime_error; };
 struct memory_allocation_err : error { using error::error; };
@@ -131,7 +133,8 @@ struct DeviceManager {
 };
 
 struct AnchorReturnType {
-  explicit AnchorReturnType(std::string name) : name(name) {}
+  AnchorReturnType(std::string type, TileSet tiles = TileSet::Compute, ExchangeStrategy strategy = ExchangeStrategy::JustInTime)
+      : name(type + (tiles == TileSet::IO ? " IO" : "") + (strategy == ExchangeStrategy::OverlapInnerLoop ? " OverlapInnerLoop" : "")) {}
   std::string name;
 };
 
