@@ -21,7 +21,7 @@ from ipu_bridge.dialect.verify_training import verify_training
 from ipu_bridge.errors import CompileError, Error, InternalError
 from ipu_bridge.lowering.dump import Dump
 from ipu_bridge.lowering.invariants import check_invariants
-from ipu_bridge.lowering.passes import fusion
+from ipu_bridge.lowering.passes import fusion, savings
 from ipu_bridge.lowering.passes.accuracy import accurate_forms
 from ipu_bridge.lowering.passes.cleanup import merge_duplicates, remove_dead_nodes
 from ipu_bridge.lowering.passes.half import choose_precision
@@ -76,6 +76,8 @@ def _passes(
         output_names=output_names,
     )
     split = functools.partial(split_large_weights, limit=largest_weight or 0)
+    join = functools.partial(savings.join_sibling_products, split_at=options.split_at)
+    infers = training is None
     differentiated = training is not None and not training.evaluating
     return [
         # Fusion counts the uses of values, so dead and duplicate nodes go first.
@@ -85,14 +87,22 @@ def _passes(
         Pass("fuse_activations", fusion.fuse_activations),
         Pass("fuse_layer_norm", fusion.fuse_layer_norm),
         Pass("fuse_linear", fusion.fuse_linear),
+        # The next pass would fold these scales too, but only in the graph for one position.
+        Pass("fold_attention_scales", savings.fold_attention_scales, enabled=infers),
         Pass("fold_into_weights", fusion.fold_into_weights),
         Pass("drop_no_ops", fusion.drop_no_ops),
+        Pass("simplify_views", savings.simplify_views, enabled=infers),
+        Pass("shorten_rotations", savings.shorten_rotations, enabled=infers),
+        Pass("multiply_by_reciprocals", savings.multiply_by_reciprocals, enabled=infers),
         # Tied weights become one tensor now, because a conversion would make two copies.
         Pass("merge_duplicates", merge_duplicates),
         Pass("narrow", narrow),
         # Under "fp32" this only protects what the source itself has in half precision.
         Pass("to_half", to_half, in_bodies=False),
-        # The dtype that each operator meets is known only after those two conversions.
+        Pass("drop_softmax_guards", savings.drop_softmax_guards, enabled=infers),
+        Pass("choose_rms_norm_forms", savings.choose_rms_norm_forms, enabled=infers),
+        Pass("join_sibling_products", join, enabled=infers),
+        # The dtype that each operator meets is known only after narrow and to_half.
         Pass("legalize", legalize),
         # Which kernels lose accuracy depends on the dtypes that legalize has settled.
         Pass("accurate_forms", functools.partial(accurate_forms, training=training is not None)),

@@ -184,8 +184,10 @@ def _pick(g: Context, x: ir.Value, axes: Sequence[_Axis], places: Sequence[Array
             x = g.gather(x, sources, a.index)
     if max(repeats) == 1:
         return x
-    modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return g.op("Resize", x, [], repeats, mode="nearest", **modes)
+    # Only in this mode does PopART repeat with one view, and not with a slice for each position.
+    return g.op(
+        "Resize", x, [], repeats, mode="nearest", coordinate_transformation_mode="half_pixel"
+    )
 
 
 @dataclass(frozen=True)
