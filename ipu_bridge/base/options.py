@@ -25,6 +25,7 @@ from ipu_bridge.errors import OptionError
 PRECISIONS = ("fp32", "fp16", "auto")
 DEVICES = ("auto", "ipu", "ipu_model", "offline", "simulator")
 TARGET_NAMES = ("mk1", "mk2", "bow", "c600")
+WEIGHT_BITS = {"int8": 8, "int4": 4}
 PARTIALS = ("float", "half")
 GOALS = ("throughput", "latency")
 DEFAULT_TIMEOUT = 60.0  # seconds of waiting for busy IPUs
@@ -254,6 +255,11 @@ class Options:
     )
     engine_options: Mapping[str, str] = _table(
         engine_options, "NAME=VALUE", str, "options of Poplar's engine", str.partition
+    )
+    weights: str = _choice(
+        "float",
+        ("float", *WEIGHT_BITS),
+        'how matrices and embedding tables are stored; "int8" and "int4" round them',
     )
     # The options that the user named, which tells a default from the same value given.
     named: frozenset[str] = field(default=frozenset(), compare=False, repr=False)

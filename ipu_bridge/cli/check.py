@@ -6,10 +6,15 @@ import argparse
 import dataclasses
 import json
 import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
 from ipu_bridge.errors import printable
+
+if TYPE_CHECKING:
+    from ipu_bridge.inspection.check import Comparison
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +30,11 @@ def run(arguments: argparse.Namespace) -> int:
     flags.check_files(arguments)
     with progress("Checking"):
         source, request = opening.request(arguments, arguments.model, with_examples=True)
-        rows, reference = check(source, request, opening.device(arguments))
+        device = opening.device(arguments)
+        rows, reference = check(source, request, device)
+        unrounded = None
+        if arguments.weights != "float":
+            unrounded, _ = check(source, request.with_options(weights="float"), device)
     faults = [row for row in rows if row.status != "ok"]
     if arguments.json:
         layers = [
@@ -33,9 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
             for row in rows
         ]
         first = layers[rows.index(faults[0])] if faults else None
-        print(
-            json.dumps({"ok": not faults, "first": first, "reference": reference, "layers": layers})
-        )
+        found = {"ok": not faults, "first": first, "reference": reference, "layers": layers}
+        if unrounded is not None:
+            found["ok_with_float_weights"] = all(row.status == "ok" for row in unrounded)
+        print(json.dumps(found))
         return int(bool(faults))
     print(f"Compared {len(rows)} layers with {reference}.")
     for row in rows if arguments.all else ():
@@ -44,6 +54,11 @@ def run(arguments: argparse.Namespace) -> int:
     if not rows:
         print("No layer on the device could be compared, so this shows nothing.")
         return 0
+    if unrounded:
+        print(
+            f"With {arguments.weights} weights the last layer's error is {rows[-1].error:.2g}, and "
+            f"with float weights it is {unrounded[-1].error:.2g}."
+        )
     if not faults:
         worst = max(row.error for row in rows)
         print(f"All are within {arguments.tolerance:g}; the largest error is {worst:.2g}.")
@@ -54,5 +69,17 @@ def run(arguments: argparse.Namespace) -> int:
             f"The first layer that {row.status} is {row.op_type} {row.layer!r} (tensor "
             f"{row.tensor!r}): error {row.error:.2g}, values up to {row.largest:.4g}."
         )
-    print(f"{len(faults)} layers are off. --precision auto finds the ones to keep in float32.")
+    print(f"{len(faults)} layers are off. {_advice(arguments.weights, unrounded)}")
     return 1
+
+
+def _advice(weights: str, unrounded: Sequence[Comparison] | None) -> str:
+    """`unrounded` is the comparison with float weights, if the model has others."""
+    for_half = "--precision auto finds the ones to keep in float32."
+    if unrounded is None:
+        return for_half
+    more_bits = "--weights int8 is closer, and " if weights == "int4" else ""
+    for_weights = f"{more_bits}--keep-fp32 spares a layer's weights."
+    if off := sum(row.status != "ok" for row in unrounded):
+        return f"With float weights {off} are, and {for_half} For the others, {for_weights}"
+    return f"With float weights none is, so the cause is --weights {weights}: {for_weights}"

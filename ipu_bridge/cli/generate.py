@@ -26,7 +26,7 @@ _SIZES = {
 }
 _COMPILING_OPTIONS = (
     "precision", "keep_fp32", "target", "num_ipus", "split_at", "partials",
-    "available_memory_proportion",
+    "available_memory_proportion", "weights",
 )  # fmt: skip
 _RUNNING_OPTIONS = ("popart_options", "engine_options")
 _SAMPLING_SETTINGS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float}

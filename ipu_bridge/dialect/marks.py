@@ -116,5 +116,11 @@ CLASSES = Mark[ir.Value, int]("classes")
 UNIFORM = Mark[ir.Value, float | None]("uniform")
 # The operations whose results may not fit the 32 bits that they were narrowed to.
 WIDE_OPERATIONS = Mark[ir.Graph, list[WideOperation]]("wide_operations")
+# A constant of bytes whose values need only this many bits. It is packed late in lowering.
+BITS = Mark[ir.Value, int]("bits")
+# Bytes that were cast from these floats, which are whole and in range.
+FLOAT_LEVELS = Mark[ir.Value, ir.Value]("float_levels")
+# An exact product of bytes, with its centred left operand, its weight, and that one's zero point.
+INTEGER_PRODUCT = Mark[ir.Value, tuple[ir.Value, ir.Value, ir.Value | None]]("integer_product")
 # What the builders of one graph share. The type is private to the builder.
 BUILDER_CONSTANTS = Mark[ir.Graph, Any]("builder_constants")

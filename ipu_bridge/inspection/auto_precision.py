@@ -48,7 +48,8 @@ def settle_precision(source: Source, request: Request) -> Request:
             'precision="auto" runs the model to choose, and this one has no weights. Plan it with '
             'precision="fp16" or "fp32".'
         )
-    trial = trial_of(source, request, 'precision="auto"')
+    unrounded = request.with_options(weights="float")  # their error is not half precision's
+    trial = trial_of(source, unrounded, 'precision="auto"')
 
     def half_with(kept: Sequence[str]) -> dict[str, Any]:
         return {"precision": "fp16", "keep_fp32": (*options.keep_fp32, *kept)}

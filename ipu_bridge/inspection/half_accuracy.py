@@ -29,7 +29,8 @@ def warn_if_half_drifts(source: Source, request: Request) -> None:
     _progress.debug("comparing with float32")
     try:
         with quietly():
-            message = _drift(trial_of(source, request, "The comparison"))
+            unrounded = request.with_options(weights="float")  # their error is not half's
+            message = _drift(trial_of(source, unrounded, "The comparison"))
     except (Error, MemoryError) as error:  # such as made-up indices, which do for a shape
         _log.info("Half precision could not be compared with float32 on the examples: %s", error)
         return

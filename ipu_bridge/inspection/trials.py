@@ -41,12 +41,13 @@ class Trial:
 
     def in_float32(self) -> Variant:
         """The source computed in float32, even where it is written in half precision."""
-        variant = self.variant(precision="fp32")
+        variant = self.variant(precision="fp32", weights="float")
         outer = variant.device_nodes
         nodes = [*outer, *(node for loop in outer for body in bodies_in(loop) for node in body)]
         if any(dtype(value) == F16 for node in nodes for value in node.outputs):
             every_type = {origin.op_type for node in nodes for origin in origins(node)}
-            variant = self.variant(precision="fp16", keep_fp32=tuple(sorted(every_type)))
+            kept = tuple(sorted(every_type))
+            variant = self.variant(precision="fp16", keep_fp32=kept, weights="float")
         # A layer's values are handed on in the dtype that it names.
         layers = (
             layer._replace(dtype="float32") if layer.dtype == F16.name else layer

@@ -12,7 +12,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array, Dims
-from ipu_bridge.base.options import Options
+from ipu_bridge.base.options import WEIGHT_BITS, Options
 from ipu_bridge.dialect.layers import Layer
 from ipu_bridge.dialect.loops import with_bodies
 from ipu_bridge.dialect.operators import GRAPHCORE, IR_VERSION, OPSET
@@ -21,7 +21,7 @@ from ipu_bridge.dialect.verify_training import verify_training
 from ipu_bridge.errors import CompileError, Error, InternalError
 from ipu_bridge.lowering.dump import Dump
 from ipu_bridge.lowering.invariants import check_invariants
-from ipu_bridge.lowering.passes import fusion, savings
+from ipu_bridge.lowering.passes import fusion, savings, small_weights
 from ipu_bridge.lowering.passes.accuracy import accurate_forms
 from ipu_bridge.lowering.passes.cleanup import merge_duplicates, remove_dead_nodes
 from ipu_bridge.lowering.passes.half import choose_precision
@@ -76,10 +76,23 @@ def _passes(
         output_names=output_names,
     )
     split = functools.partial(split_large_weights, limit=largest_weight or 0)
+    quantize = functools.partial(
+        small_weights.quantize_weights,
+        bits=WEIGHT_BITS.get(options.weights, 0),
+        keep=options.keep_fp32,
+        limit=largest_weight,
+    )
     join = functools.partial(savings.join_sibling_products, split_at=options.split_at)
+    rounds = options.weights in WEIGHT_BITS
     infers = training is None
     differentiated = training is not None and not training.evaluating
     return [
+        # This reads marks that name values, so it comes before any value is replaced.
+        Pass(
+            "scale_before_integer_products",
+            small_weights.scale_before_integer_products,
+            enabled=options.precision == "fp16",
+        ),
         # Fusion counts the uses of values, so dead and duplicate nodes go first.
         Pass("remove_dead_nodes", remove_dead_nodes),
         Pass("merge_duplicates", merge_duplicates),
@@ -97,6 +110,10 @@ def _passes(
         # Tied weights become one tensor now, because a conversion would make two copies.
         Pass("merge_duplicates", merge_duplicates),
         Pass("narrow", narrow),
+        # Only constants can be joined, and a layer that keeps its floats must stay apart.
+        Pass("join_sibling_products", join, enabled=rounds and not options.keep_fp32),
+        # Weights are rounded from their full precision, so every precision gets the same levels.
+        Pass("quantize_weights", quantize, enabled=rounds, in_bodies=False),
         # Under "fp32" this only protects what the source itself has in half precision.
         Pass("to_half", to_half, in_bodies=False),
         Pass("drop_softmax_guards", savings.drop_softmax_guards, enabled=infers),
@@ -114,6 +131,7 @@ def _passes(
         Pass("remove_dead_nodes", remove_dead_nodes),
         Pass("merge_duplicates", merge_duplicates),
         # These follow the last merge, which would undo them or make new cases for them.
+        Pass("expand_in_pieces", small_weights.expand_in_pieces),
         Pass("avoid_wrong_gradients", avoid_wrong_gradients, enabled=differentiated),
         Pass("detach_steps", detach_steps, enabled=differentiated),
         Pass("complete_gradients", complete_gradients, enabled=differentiated),

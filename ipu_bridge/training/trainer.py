@@ -71,7 +71,9 @@ _Rows = TypeVar("_Rows", bound=Sequence[Any] | Array)
 class Trainer(Provider):
     """Trains a copy of a model's weights. `ipu_bridge.compile(trainer)` gives the trained model."""
 
-    @with_option_keywords(without=("optimize", "tolerance", "batch_size", "state", "host_fallback"))
+    @with_option_keywords(
+        without=("optimize", "tolerance", "batch_size", "state", "host_fallback", "weights")
+    )
     @reporting_host_faults
     def __init__(
         self,
@@ -124,6 +126,11 @@ class Trainer(Provider):
             seed: of Dropout and of stochastic rounding.
         """
         source, options = with_results(source, options)
+        if (weights := options.pop("weights", "float")) != "float":
+            raise OptionError(
+                f"weights={weights!r} cannot be trained: updates are finer than its levels. "
+                f"Train with floats, and then use compile(trainer, weights={weights!r})."
+            )
         checked = options_for(Trainer.__init__, options)
         one_of("precision", checked.precision, ("fp32", "fp16"))
         if not isinstance(loss, str):

@@ -14,12 +14,18 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import F32, I8, I32, U8
-from ipu_bridge.dialect.values import dims, dtype, rank
+from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.values import dims, dtype, is_constant, nbytes, rank
 from ipu_bridge.errors import Refusal, Unsupported
+from ipu_bridge.lowering.idioms.small_weights import (
+    PIECE_BYTES,
+    is_small_weight,
+    with_folding_barrier,
+)
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.convolution import add_bias, conv, per_channel
 from ipu_bridge.lowering.rules.matmul import matmul
-from ipu_bridge.lowering.rules.quantization import is_zero, with_folding_barrier
+from ipu_bridge.lowering.rules.quantization import is_zero
 from ipu_bridge.lowering.rules.windows import Ints
 
 _EXACT_TERMS = 256  # this many products of two bytes add up to less than 2**24
@@ -35,15 +41,23 @@ def matmul_integer(
 ) -> ir.Value:
     with g.full_precision():
         left = _centred(g, a, a_zero and _per_row(g, a_zero, a))
-        right = _centred(g, b, b_zero)
         inner = -min(rank(b), 2)
         if dims(a)[-1] != dims(b)[inner]:
             raise Refusal(f"operands of shapes {dims(a)} and {dims(b)} cannot be multiplied")
-        products = [
-            matmul(g, g.slice(left, {-1: piece}), g.slice(right, {inner: piece}))
-            for piece in _pieces(dims(a)[-1], _EXACT_TERMS)
-        ]
-        return _total(g, products)
+        is_large = is_small_weight(b) and nbytes(b) * F32.itemsize > PIECE_BYTES
+        whole, products = None if is_large else _centred(g, b, b_zero), []
+        for piece in _pieces(dims(a)[-1], _EXACT_TERMS):
+            if whole is None:
+                right = _centred(g, g.slice(b, {inner: piece}), b_zero)
+            else:
+                right = g.slice(whole, {inner: piece})
+            products.append(matmul(g, g.slice(left, {-1: piece}), right))
+        total = _total(g, products)
+    is_fixed = b_zero is None or is_constant(b_zero)
+    if is_fixed and is_small_weight(b) and rank(b) == 2 <= rank(a) and not is_constant(total):
+        zero = None if b_zero is None or is_zero(b_zero) else _real(g, b_zero)
+        marks.INTEGER_PRODUCT.set(total, (left, b, zero))
+    return total
 
 
 @rule("ConvInteger")

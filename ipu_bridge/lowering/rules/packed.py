@@ -17,10 +17,10 @@ from ipu_bridge.base.dtypes import F16, F32, I8, I32, U8, U16, Array
 from ipu_bridge.dialect.values import constant, dims, dtype
 from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.idioms.integers import split_low
+from ipu_bridge.lowering.idioms.small_weights import with_folding_barrier
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.bit_packing import digits
 from ipu_bridge.lowering.rules.casts import cast
-from ipu_bridge.lowering.rules.quantization import with_folding_barrier
 
 _BLOCK = 32
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])

@@ -9,13 +9,17 @@ import numpy as np
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import BF16, F32, I8, I32, U8, DType
+from ipu_bridge.dialect import marks
 from ipu_bridge.dialect.builder import wrap_axis
-from ipu_bridge.dialect.values import constant, dims, dtype, rank
+from ipu_bridge.dialect.values import constant, dims, dtype, is_constant, rank
 from ipu_bridge.errors import Refusal
+from ipu_bridge.lowering.idioms.small_weights import (
+    expanded,
+    expanded_in_blocks,
+    is_small_weight,
+)
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.casts import COMPUTABLE, cast, convert, no_such_dtype
-
-_FOLDED_ELEMENTS = 1024  # a weight up to this size is not worth the code that would expand it
 
 
 @rule("QuantizeLinear")
@@ -61,10 +65,29 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> ir.Value:
-    if dtype(x) not in COMPUTABLE:
-        x = _as(g, x, I8 if _is_integer(dtype(x)) else F32)
+    bits = 8
+    if dtype(x) not in COMPUTABLE and _is_integer(dtype(x)):
+        limits = ml_dtypes.iinfo(dtype(x))  # type: ignore[no-untyped-call]
+        x, bits = _as(g, x, I8 if limits.min < 0 else U8), limits.bits
+    elif dtype(x) not in COMPUTABLE:
+        x = _as(g, x, F32)
+    real = _named(output_dtype, dtype(scale) if dtype(scale).kind == "f" else F32)
+    return g.cast(dequantized(g, x, scale, zero_point, axis, block_size, bits), real)
+
+
+def dequantized(
+    g: Context,
+    x: ir.Value,
+    scale: ir.Value,
+    zero_point: ir.Value | None,
+    axis: int,
+    block_size: int,
+    bits: int,
+) -> ir.Value:
+    """The result is float32. Bytes use only `bits` bits."""
+    if is_small_weight(x) and dtype(x) in (I8, U8):
+        return _dequantized_weight(g, x, scale, zero_point, axis, block_size, bits)
     shape = dims(x)
-    x = with_folding_barrier(g, x)
     if block_size and rank(x) == rank(scale):
         # Whole blocks get an axis of their own, which spares a scale for every element.
         along = wrap_axis(axis, rank(x))
@@ -82,8 +105,7 @@ def dequantize(
         levels = g.cast(x, F32)
         if zero_point and not is_zero(zero_point):
             levels = g.sub(levels, spread(zero_point))
-        result = g.reshape(g.mul(levels, spread(scale)), shape)
-    return g.cast(result, _named(output_dtype, dtype(scale) if dtype(scale).kind == "f" else F32))
+        return g.reshape(g.mul(levels, spread(scale)), shape)
 
 
 @rule("DynamicQuantizeLinear")
@@ -96,18 +118,37 @@ def dynamic_quantize(g: Context, x: ir.Value) -> tuple[ir.Value, ir.Value, ir.Va
         scale = g.where(g.op("Equal", low, high), 1, g.div(g.sub(high, low), 255))
         zero_point = g.op("NearbyInt", g.op("Clip", g.div(g.op("Neg", low), scale), 0, 255))
         levels = g.add(g.op("NearbyInt", g.div(x, scale)), zero_point)
-        return g.cast(g.op("Clip", levels, 0, 255), U8), scale, g.cast(zero_point, U8)
+        return _as_bytes(g, g.op("Clip", levels, 0, 255)), scale, _as_bytes(g, zero_point)
 
 
-def with_folding_barrier(g: Context, weight: ir.Value) -> ir.Value:
-    """Keep a large 8-bit weight from being folded into a wider constant.
+def _as_bytes(g: Context, levels: ir.Value) -> ir.Value:
+    result = g.cast(levels, U8)
+    if not is_constant(result):
+        marks.FLOAT_LEVELS.set(result, levels)
+    return result
 
-    The builder and PopART both fold a Cast of a constant, but neither folds this Expand.
-    """
-    is_large = dtype(weight).itemsize == 1 and math.prod(dims(weight)) > _FOLDED_ELEMENTS
-    if constant(weight) is None or not is_large:
-        return weight
-    return g.reshape(g.op("Expand", weight, (1, *dims(weight))), dims(weight))
+
+def _dequantized_weight(
+    g: Context,
+    x: ir.Value,
+    scale: ir.Value,
+    zero_point: ir.Value | None,
+    axis: int,
+    block_size: int,
+    bits: int,
+) -> ir.Value:
+    scale = _as(g, scale, F32)
+    zero = None if zero_point is None or is_zero(zero_point) else _as(g, zero_point, F32)
+    if zero and math.prod(dims(zero)) == 1:
+        zero = g.reshape(zero, ())
+    if block_size > 0 and math.prod(dims(scale)) > 1:
+        along = wrap_axis(axis, rank(x))
+        blocks = (*dims(x)[:along], -(-dims(x)[along] // block_size), *dims(x)[along + 1 :])
+        if dims(scale) == blocks and (zero is None or dims(zero) in (blocks, ())):
+            size = min(block_size, dims(x)[along])
+            return expanded_in_blocks(g, x, scale, zero, along, size, bits)
+    zero = zero and _spread(g, zero, x, axis, block_size)
+    return expanded(g, x, _spread(g, scale, x, axis, block_size), zero, bits)
 
 
 def _spread(g: Context, parameter: ir.Value, x: ir.Value, axis: int, block_size: int) -> ir.Value:

@@ -15,6 +15,7 @@ from ipu_bridge.errors import StoppedOnData
 from ipu_bridge.executable.constants import SMALL_BYTES
 from ipu_bridge.executable.ports import as_held
 from ipu_bridge.runtime.simulator.constants import SharedConstants
+from ipu_bridge.runtime.simulator.expansion import Expansions
 from ipu_bridge.runtime.simulator.translation import Translation, device_error
 from ipu_bridge.runtime.simulator.watch import Tripped, Watch
 
@@ -30,23 +31,38 @@ class SimulatedGraph:
         self.updates: dict[str, str] = {}  # for each variable that it replaces, the result
         self._reads: list[tuple[str, str, DType]] = []  # an input, its variable, and its dtype
         self._constants: Feeds = {}
+        self._idle: set[ir.Node | None] = set()  # nodes whose work was done while loading
         self._bound: BoundSession | None = None
 
     def read_variable(self, name: str, value: ir.Value) -> None:
         self._reads.append((self.translation.input(value), name, dtype(value)))
 
     def share_constants(self, graph: ir.Graph, shared: SharedConstants | None) -> None:
+        self._expand_weights(graph, shared)
         if shared is None:
             return
         for value in graph.initializers.values():
-            if (data := constant(value)) is not None and data.nbytes > SMALL_BYTES:
+            is_idle = bool(self._idle) and self._idle.issuperset(value.consumers())
+            if (data := constant(value)) is not None and data.nbytes > SMALL_BYTES and not is_idle:
                 if name := self.translation.fed_transposed(value):
                     self._constants[name] = shared.transposed(value, data)
                 else:
                     self._constants[self.translation.fed_constant(value)] = shared.of(data)
 
+    def _expand_weights(self, graph: ir.Graph, shared: SharedConstants | None) -> None:
+        expansions = Expansions(graph)
+        self._idle = expansions.idle_nodes
+        for weight in expansions.weights:
+            data = expansions.computed(weight)
+            if shared is None:
+                self.translation.known(weight, data)
+            elif name := self.translation.fed_transposed(weight):
+                self._constants[name] = shared.of(data.T)
+            else:
+                self._constants[self.translation.fed_constant(weight)] = shared.of(data)
+
     def add(self, nodes: Iterable[ir.Node], are_gradients: bool = False) -> None:
-        nodes = list(nodes)
+        nodes = [node for node in nodes if node not in self._idle]
         self._watch.expect(nodes, are_gradients)
         for node in nodes:
             self.translation.node(node)

@@ -73,6 +73,10 @@ class Translation:
         self._names[value] = self.out.input(held_as(dtype(value)), dims(value))
         return self._names[value]
 
+    def known(self, value: ir.Value, data: Array) -> None:
+        """Write a node's result as a constant, in place of the node."""
+        self._names[value] = self.out.constant(held(data))
+
     def fed_transposed(self, value: ir.Value) -> str | None:
         """As `fed_constant`, for the transpose of a matrix, if that is faster."""
         return None

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
-from ipu_bridge.base.dtypes import I8, I32, U8
+from ipu_bridge.base.dtypes import I32, U8
+from ipu_bridge.dialect.absent import AbsentTensor
 from ipu_bridge.dialect.builder import wrap_axis
-from ipu_bridge.dialect.values import dims, dtype, rank
+from ipu_bridge.dialect.values import constant, dims, dtype, is_constant, new_absent, rank
 from ipu_bridge.errors import Refusal, Unsupported
+from ipu_bridge.lowering.idioms.small_weights import with_folding_barrier
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.bit_packing import digits
-from ipu_bridge.lowering.rules.casts import cast
 from ipu_bridge.lowering.rules.indexing import take
 from ipu_bridge.lowering.rules.matmul import matmul
 from ipu_bridge.lowering.rules.microsoft.domain import DOMAIN, refuse_if_used
-from ipu_bridge.lowering.rules.quantization import dequantize, with_folding_barrier
+from ipu_bridge.lowering.rules.quantization import dequantize, dequantized
 
 
 @rule("MatMulNBits", domain=DOMAIN)
@@ -45,11 +47,11 @@ def matmul_n_bits(
         zeros = g.const(2 ** (bits - 1), I32)
     elif dtype(zeros) == U8:
         zeros = _rows(g, zeros, "zero points", N, -(-blocks * bits // 8))
-        zeros = _unpacked(g, zeros, bits, blocks)
+        zeros = _unpacked_weight(g, zeros, bits, blocks)
     else:
         zeros = _rows(g, zeros, "zero points", N, blocks)
-    levels = _unpacked(g, packed, bits, blocks * block_size)
-    weights = dequantize(g, levels, scales, zeros, axis=1, block_size=block_size)
+    levels = _unpacked_weight(g, packed, bits, blocks * block_size)
+    weights = g.cast(dequantized(g, levels, scales, zeros, 1, block_size, bits), dtype(scales))
     y = matmul(g, a, g.transpose(g.slice(weights, {1: slice(K)}), [1, 0]))
     return y if bias is None else g.add(y, bias)
 
@@ -76,9 +78,7 @@ def gather_block_quantized(
     if not is_packed:
         if dtype(table).name not in ("int4", "uint4"):
             raise Unsupported(f"its data is {dtype(table)}, not int4, uint4 or uint8")
-        code = ir.DataType.from_numpy(I8)
-        table, zeros = cast(g, table, to=code), zeros and cast(g, zeros, to=code)
-    if axis == gather_axis:
+        # A later pass moves the lookup to the levels.
         real = dequantize(g, table, scales, zeros, axis=axis, block_size=block_size)
         return take(g, real, indices, gather_axis)
 
@@ -86,12 +86,10 @@ def gather_block_quantized(
         return take(g, with_folding_barrier(g, x), indices, gather_axis)
 
     levels, scales, zeros = taken(table), taken(scales), zeros and taken(zeros)
-    if is_packed:
-        levels = _unpacked(g, levels, bits, dims(levels)[-1] * 8 // bits)
-        middle = g.const(2 ** (bits - 1), I32)
-        zeros = _unpacked(g, zeros, bits, dims(scales)[-1]) if zeros else middle
-    if axis > gather_axis:
-        axis += rank(indices) - 1
+    levels = _unpacked(g, levels, bits, dims(levels)[-1] * 8 // bits)
+    middle = g.const(2 ** (bits - 1), I32)
+    zeros = _unpacked(g, zeros, bits, dims(scales)[-1]) if zeros else middle
+    axis += rank(indices) - 1
     return dequantize(g, levels, scales, zeros, axis=axis, block_size=block_size)
 
 
@@ -107,6 +105,16 @@ def _rows(g: Context, x: ir.Value, what: str, *shape: int) -> ir.Value:
     if math.prod(dims(x)) != math.prod(shape):
         raise Refusal(f"its {what} have the shape {dims(x)}, but must fill {shape}")
     return g.reshape(x, shape)
+
+
+def _unpacked_weight(g: Context, packed: ir.Value, bits: int, count: int) -> ir.Value:
+    """As `_unpacked`, for a matrix. A constant is taken apart now, and packed again later."""
+    if not is_constant(packed) or dtype(packed) != U8:
+        return _unpacked(g, packed, bits, count)
+    if (data := constant(packed)) is None:
+        return new_absent(AbsentTensor(U8, (dims(packed)[0], count)))
+    levels = data[..., None] >> np.arange(0, 8, bits, dtype=U8) & 2**bits - 1
+    return g.const(levels.reshape(len(data), -1)[:, :count])
 
 
 def _unpacked(g: Context, packed: ir.Value, bits: int, count: int) -> ir.Value:

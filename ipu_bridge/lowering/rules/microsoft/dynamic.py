@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import F32
 from ipu_bridge.dialect.values import dims, dtype
+from ipu_bridge.lowering.idioms.small_weights import with_folding_barrier
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.integer_layers import matmul_integer
 from ipu_bridge.lowering.rules.microsoft.domain import DOMAIN
 from ipu_bridge.lowering.rules.quantization import (
     dequantize,
     dynamic_quantize,
-    with_folding_barrier,
 )
 from ipu_bridge.lowering.rules.recurrent import recurrent
 

@@ -10,10 +10,11 @@ from ipu_bridge.base.dtypes import I32
 from ipu_bridge.dialect.values import dims, rank
 from ipu_bridge.errors import Refusal, Unsupported
 from ipu_bridge.lowering.idioms.norms import layer_norm
+from ipu_bridge.lowering.idioms.small_weights import with_folding_barrier
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.microsoft.domain import DOMAIN
 from ipu_bridge.lowering.rules.normalization import rms_normalization
-from ipu_bridge.lowering.rules.quantization import dequantize, with_folding_barrier
+from ipu_bridge.lowering.rules.quantization import dequantize
 
 
 def _skip_sum(g: Context, x: ir.Value, skip: ir.Value, bias: ir.Value | None) -> ir.Value:

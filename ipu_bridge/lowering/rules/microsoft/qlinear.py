@@ -11,11 +11,12 @@ from ipu_bridge.base.dtypes import F32
 from ipu_bridge.dialect.builder import wrap_axis
 from ipu_bridge.dialect.values import dims, dtype, rank
 from ipu_bridge.errors import Refusal, Unsupported
+from ipu_bridge.lowering.idioms.small_weights import with_folding_barrier
 from ipu_bridge.lowering.registry import Context, rule
 from ipu_bridge.lowering.rules.integer_layers import matmul_integer, requantized
 from ipu_bridge.lowering.rules.microsoft.domain import DOMAIN
 from ipu_bridge.lowering.rules.pooling import average_pool
-from ipu_bridge.lowering.rules.quantization import dequantize, quantize, with_folding_barrier
+from ipu_bridge.lowering.rules.quantization import dequantize, quantize
 from ipu_bridge.lowering.rules.softmax import softmax_along
 from ipu_bridge.lowering.rules.windows import Ints
 
