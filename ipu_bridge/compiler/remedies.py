@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
+import contextvars
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +25,18 @@ MAX_SECONDS = 15.0  # after which no further trial is begun
 Changes = dict[str, Any]
 Replan = Callable[[Request, Mapping[str, Dims], Any], Report]  # the last is the recipe, or None
 
+_is_wanted = contextvars.ContextVar("remedies_are_wanted", default=True)
+
+
+@contextlib.contextmanager
+def without_remedies() -> Iterator[None]:
+    """Try nothing in this thread, for a caller that refuses whatever does not fit."""
+    token = _is_wanted.set(False)
+    try:
+        yield
+    finally:
+        _is_wanted.reset(token)
+
 
 def with_remedies(
     report: Report,
@@ -32,7 +46,7 @@ def with_remedies(
     recipe: Recipe | None = None,
 ) -> Report:
     """The report with what was tried. `shapes` are those of a micro-batch, without any state."""
-    if report.fits:
+    if report.fits or not _is_wanted.get():
         return report
     logging.getLogger("ipu_bridge.progress").debug("trying what would make it fit")
     trials = _Trials(replan, replace(request, dump=None), shapes, recipe)

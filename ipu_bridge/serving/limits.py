@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ipu_bridge.base.checks import count, number
+from ipu_bridge.compiler.remedies import without_remedies
 from ipu_bridge.errors import CompileError, Error, InputError
 
 if TYPE_CHECKING:
@@ -85,7 +86,8 @@ class ShapeBudget:
         self.check(shapes)
         shapes = self._batching.largest_bucket(shapes)
         try:
-            executable = self._build(entry, shapes)
+            with without_remedies():
+                executable = self._build(entry, shapes)
             # The simulator might exhaust the host on a shape that does not fit.
             if not all(variant.report.fits for variant in executable.entries[entry].variants):
                 raise InputError("They are estimated not to fit the IPUs.")

@@ -117,6 +117,26 @@ def test_no_remedy_is_tried_or_named_once_time_is_up(monkeypatch):
     assert "In the way: weights" in repr(found) and "num_ipus" not in repr(found)
 
 
+def test_a_caller_can_do_without_remedies():
+    with remedies.without_remedies():
+        assert not report(layers(), num_ipus=1).remedies
+    assert report(layers(), num_ipus=1).remedies
+
+
+def test_a_trainers_remedies_fit():
+    def trained(rows=64, **options):
+        shapes = {"h0": (rows, 128)}
+        source = layers(8, 128, rows="N")
+        options |= {"loss": "output", "optimizer": ipu_bridge.AdamW(), "input_shapes": shapes}
+        return ipu_bridge.Trainer(source, **options).report()
+
+    found = trained(num_ipus=1)
+    assert any(remedy.fits for remedy in found.remedies)
+    for remedy in found.remedies:
+        again = trained(**{"num_ipus": 1} | remedy.arguments)
+        assert (again.fits, again.num_ipus, again.peak_tile_bytes) == remedy[1:]
+
+
 def test_a_budget_holds_auto_back():
     found = report(layers(12), max_ipus=2)
     assert (found.fits, found.num_ipus) == (False, 2)
