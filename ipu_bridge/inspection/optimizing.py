@@ -21,6 +21,7 @@ from ipu_bridge.planner.plan import Plan
 from ipu_bridge.planner.report import Report
 from ipu_bridge.planner.report.advice import as_keywords
 from ipu_bridge.planner.sharding import handed_out
+from ipu_bridge.planner.streaming import choose_streaming
 
 MAX_SECONDS = 20.0  # after which no further batch is tried
 # A call is padded to whole steps, so a step is kept within these for each replica.
@@ -222,7 +223,8 @@ class _Search:
         request = _with_choice(self._request, choice).with_options(batch_size=None)
         if variant.uses_host or variant.device_segments[0].state:
             return largest_variant(self._source, request).report
-        return Plan(variant.device_segments[0].model.graph, request.options).report()
+        graph, options = variant.device_segments[0].model.graph, request.options
+        return choose_streaming(graph, {}, options, Plan(graph, options).report())[0]
 
     def _variant(self, batch: int | None) -> Variant:
         """The model on the fewest IPUs. Whether its rows can be split is asked only at the end."""

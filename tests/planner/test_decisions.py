@@ -87,6 +87,17 @@ def test_a_weight_is_split_when_its_result_leaves_it_no_room():
     assert assert_matches(source, {"x": normal(72, 160)}).report().fits
 
 
+def test_layers_of_attention_share_one_causal_mask():
+    def weight_bytes(count):
+        body = " ".join(
+            f"h{i + 1} = Attention<is_causal = 1>(h{i}, h{i}, h{i})" for i in range(count)
+        )
+        source = parse(f"g (float[1, 1, 64, 4] h0) => (h{count}) {{ {body} }}", opset=23)
+        return assert_matches(source, {"h0": normal(1, 1, 64, 4)}).report().ipus[0].weight_bytes
+
+    assert 64 * 64 * 4 <= weight_bytes(3) < weight_bytes(1) + 64
+
+
 def test_every_remedy_that_is_named_fits_and_no_other_does(caplog):
     source, given = layers(3, rows="N"), {"input_shapes": {"h0": (256, 256)}, "num_ipus": 1}
     found = report(source, **given)

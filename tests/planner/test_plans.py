@@ -90,7 +90,7 @@ def test_auto_takes_the_fewest_ipus_that_fit(small_ipus, caplog):
     assert not report(layers(), num_ipus=found.num_ipus - 1).fits
     assert "not to fit" in caplog.text
     assert "'w0' (weight, 262 kB)" in caplog.text
-    assert f"fit with: num_ipus={found.num_ipus} " in caplog.text
+    assert f"fit with: num_ipus={found.num_ipus}" in caplog.text
 
 
 def test_a_tensor_that_two_ipus_hold_is_listed_once():

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 import onnx_ir as ir
+import xxhash
 
+from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect.operators import OPERATORS
 from ipu_bridge.dialect.rewrite import remove_if_dead, replace_node
 from ipu_bridge.dialect.values import (
@@ -19,6 +21,8 @@ from ipu_bridge.dialect.values import (
     origins,
 )
 
+_HIDDEN = -1e4
+
 
 def remove_dead_nodes(graph: ir.Graph) -> None:
     for node in list(reversed(graph)):
@@ -28,7 +32,8 @@ def remove_dead_nodes(graph: ir.Graph) -> None:
 def merge_duplicates(graph: ir.Graph) -> None:
     """Merge nodes that compute the same, and constants that are views of the same memory.
 
-    The contents of weights are never compared, because that would be slow.
+    The contents of weights are never compared, because that would be slow. Those of masks are,
+    since each layer of attention folds a copy of its own.
     """
     constants: dict[Hashable, ir.Value] = {}
     merged: dict[ir.Value, ir.Value] = {}
@@ -52,5 +57,13 @@ def merge_duplicates(graph: ir.Graph) -> None:
 
 def _identity(value: ir.Value) -> Hashable:
     data = constant(value)
-    content = data.tobytes() if data is not None and data.size == 1 else layout(value)
-    return dtype(value), dims(value), content
+    if data is not None and (data.size == 1 or _is_mask(value, data)):
+        return dtype(value), dims(value), xxhash.xxh3_128_digest(data.tobytes())
+    return dtype(value), dims(value), layout(value)
+
+
+def _is_mask(value: ir.Value, data: Array) -> bool:
+    """Whether it is added to scores, to hide some from a softmax."""
+    is_added = any(node.op_type == "Add" for node in value.consumers())
+    is_whole = data.ndim > 1 and data.size > 0 and data.flags.c_contiguous
+    return is_added and is_whole and data.dtype.kind == "f" and data.min() <= _HIDDEN

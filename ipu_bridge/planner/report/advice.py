@@ -27,7 +27,7 @@ def choices(report: ReportData) -> str:
 def what_helps(report: ReportData) -> str:
     """Only what was tried on this model."""
     if fitting := [remedy for remedy in report.remedies if remedy.fits]:
-        ways = (f"{_described(r)} (on {r.num_ipus} IPU{'s' * (r.num_ipus > 1)})" for r in fitting)
+        ways = (_described(remedy) + _ipus_taken(remedy) for remedy in fitting)
         return f"Planned again, it is estimated to fit with: {'; or '.join(ways)}."
     if not report.remedies:
         return _obstacle(report)
@@ -43,6 +43,12 @@ def _described(remedy: Remedy) -> str:
     if ROWS not in remedy.arguments:
         return keywords
     return " and ".join(filter(None, [keywords, f"a batch of {remedy.arguments[ROWS]}"]))
+
+
+def _ipus_taken(remedy: Remedy) -> str:
+    if "num_ipus" in remedy.arguments:
+        return ""
+    return f" (on {remedy.num_ipus} {'IPUs' if remedy.num_ipus > 1 else 'IPU'})"
 
 
 def _obstacle(report: ReportData) -> str:
