@@ -32,6 +32,7 @@ class Settings:
     sharded: bool
     pipelining: bool
     constant_weights: bool
+    overlap: bool
     tied_gather: bool
     partials: str
     cache_path: str
