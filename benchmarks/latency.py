@@ -1,8 +1,8 @@
 """The simulator's latency against ONNX Runtime's on the source file, with the same threads.
 
-A small seeded Llama, named "llama", joins the folder's cases. Also shown is what it costs in fp16 to
-watch for values that saturate or wrap: as a model without state is watched, and layer by layer, as
-one with state is.
+A small seeded Llama, named "llama", joins the folder's cases. Also shown is what it costs in fp16
+to watch for values that saturate or wrap: as a model without state is watched, and layer by layer,
+as one with state is.
 """
 
 from __future__ import annotations

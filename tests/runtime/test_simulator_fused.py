@@ -241,3 +241,28 @@ def test_scale_and_shift_before_a_convolution(shape, pad, group, bias):
     is_per_channel = shape != (6,)
     assert operators["Mul"] == (not is_per_channel)
     assert operators["BatchNormalization"] == (is_per_channel and pad)
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize(("bias", "products"), [("", 2), (", bias", 2), (", x", 1)])
+def test_a_product_whose_columns_are_split(transposed, bias, products):
+    source = parse(
+        f"""g (float[4, 6] x) => (y, z) {{
+        both = Gemm<transB = {transposed}>(x, w {bias})
+        y, z = Split<axis = 1>(both, widths) }}""",
+        w=normal(6, 6),
+        bias=normal(6),
+        widths=np.array([2, 4]),
+    )
+    assert checked_operators(source, {"x": normal(4, 6)})["Gemm"] == products
+
+
+@pytest.mark.parametrize(("shape", "fused"), [((2, 3, 5), 1), ((6, 1, 5), 1), ((2, 5, 3), 0)])
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_a_product_that_is_returned_in_another_shape(shape, fused, transposed):
+    source = parse(
+        f"g (float[6, 4] x) => (y) {{ p = Gemm<transB = {transposed}>(x, w) y = Reshape(p, s) }}",
+        w=normal(5, 4) if transposed else normal(4, 5),
+        s=np.array(shape),
+    )
+    assert checked_operators(source, {"x": normal(6, 4)})["FusedMatMul"] == fused

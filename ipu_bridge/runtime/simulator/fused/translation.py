@@ -11,20 +11,19 @@ from typing import Any
 import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import F16, F32
-from ipu_bridge.dialect.operators import PRODUCTS
 from ipu_bridge.dialect.standard import StandardGraph
 from ipu_bridge.dialect.values import dtype
 from ipu_bridge.executable.executable import Segment
 from ipu_bridge.runtime.simulator.fused.affine import convolution_of_scaled, scale_and_shift
 from ipu_bridge.runtime.simulator.fused.attention import attention
+from ipu_bridge.runtime.simulator.fused.products import product_as_output, products_by_part
 from ipu_bridge.runtime.simulator.fused.matching import Names
 from ipu_bridge.runtime.simulator.fused.rms_norm import rms_norm
 from ipu_bridge.runtime.simulator.fused.rotary import rotary
 from ipu_bridge.runtime.simulator.translation import Translation
-from ipu_bridge.runtime.simulator.watch import Rounding
 
-# Writes the group that ends at a node, and gives the result's name; or None, and writes nothing.
-_Fusion = Callable[[StandardGraph, Names, ir.Node], str | None]
+# Writes the group that ends at a node, and gives its results' names; or None, and writes nothing.
+_Fusion = Callable[[StandardGraph, Names, ir.Node], str | list[str] | None]
 
 _BY_LAST_OPERATOR: dict[str, tuple[_Fusion, ...]] = {
     "Add": (scale_and_shift, rotary),
@@ -33,7 +32,10 @@ _BY_LAST_OPERATOR: dict[str, tuple[_Fusion, ...]] = {
     "Div": (rms_norm,),
     "MatMul": (attention,),
     "Mul": (rms_norm,),
+    "Reshape": (product_as_output,),
+    "Split": (products_by_part,),
 }
+_MAKE_NEW_WEIGHTS = (convolution_of_scaled, products_by_part)
 
 
 def may_be_fused(segment: Segment) -> bool:
@@ -47,23 +49,22 @@ def may_be_fused(segment: Segment) -> bool:
 
 
 class FusingTranslation(Translation):
-    def __init__(self, rounding: Rounding | None = None) -> None:
-        super().__init__(rounding)
-        self._shared: set[ir.Value] = set()
+    _shares_weights = False
 
     def fed_constant(self, value: ir.Value) -> str:
-        self._shared.add(value)
+        self._shares_weights = True
         return super().fed_constant(value)
 
-    def _may_end_group(self, node: ir.Node) -> bool:
-        """Unread nodes stay in the body of a loop, and a changed weight could not be shared."""
-        has_shared_weight = node.op_type in PRODUCTS and node.inputs[1] in self._shared
-        return dtype(node.outputs[0]) == F32 and not self.out.is_in_loop and not has_shared_weight
+    def _fusions(self, node: ir.Node) -> list[_Fusion]:
+        # Unread nodes are not dropped from the body of a loop.
+        if dtype(node.outputs[0]) != F32 or self.out.is_in_loop:
+            return []
+        found = _BY_LAST_OPERATOR.get(node.op_type, ())
+        return [f for f in found if not (self._shares_weights and f in _MAKE_NEW_WEIGHTS)]
 
     def _arithmetic(self, node: ir.Node, inputs: list[str], attrs: dict[str, Any]) -> list[str]:
-        if node.op_type in _BY_LAST_OPERATOR and self._may_end_group(node):
-            for fusion in _BY_LAST_OPERATOR[node.op_type]:
-                if result := fusion(self.out, self._name, node):
-                    self.out.drops_unread_nodes = True
-                    return [result]
+        for fusion in self._fusions(node):
+            if result := fusion(self.out, self._name, node):
+                self.out.drops_unread_nodes = True
+                return result if isinstance(result, list) else [result]
         return super()._arithmetic(node, inputs, attrs)
