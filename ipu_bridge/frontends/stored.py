@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from ipu_bridge.base.dtypes import Array, Dims, DType
 from ipu_bridge.dialect import marks
+from ipu_bridge.dialect.traversal import subgraphs
 from ipu_bridge.dialect.values import is_absent
 from ipu_bridge.errors import OptionError
 from ipu_bridge.frontends.live import is_paddle_layer
@@ -29,7 +30,9 @@ class StoredSource(Source):
         """It takes the model over, and may change it."""
         graph, self._model = model.graph, model
         self.state = lift_variables(model)
-        scopes = (graph, *graph.subgraphs())
+        # The graph may be a view, which cannot list its own subgraphs.
+        bodies = [body for node in graph for body in subgraphs(node)]
+        scopes = (graph, *bodies, *(inner for body in bodies for inner in body.subgraphs()))
         self.has_weights = not any(is_absent(v) for g in scopes for v in g.initializers.values())
         is_paddle = any(map(marks.PARAMETER.is_on, graph.initializers.values()))
         self._held_still = prepare_for_training(model) if training and not is_paddle else []
