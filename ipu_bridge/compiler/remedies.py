@@ -82,7 +82,7 @@ def _candidates(options: Options, recipe: Recipe | None) -> list[Changes]:
         found.append({"offload_optimizer_state": True})
     if options.precision == "fp32":
         found.append({"precision": "fp16"})
-    if not recipe and getattr(options, "weights", "int8") not in ("int8", "int4"):
+    if not recipe and options.weights == "float":
         found.append({"weights": "int8"})
     return found
 

@@ -210,7 +210,7 @@ class _Search:
         """The seconds of the user's call, or of one row; infinite if the plan does not fit."""
         if choice not in self._seconds:
             report = self._report(choice)
-            if not report.fits or report.num_ipus != choice.num_ipus:
+            if not report.fits or report.large_streams or report.num_ipus != choice.num_ipus:
                 return math.inf
             steps = math.ceil(self._call_rows / max(report.samples_per_step, 1))
             per_call = report.latency_s * (steps if self._splits_rows else 1)

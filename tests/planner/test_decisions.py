@@ -104,6 +104,7 @@ def test_every_remedy_that_is_named_fits_and_no_other_does(caplog):
     assert not found.fits
     fitting = {name for remedy in found.remedies if remedy.fits for name in remedy.arguments}
     assert {"num_ipus", "batch_size"} <= fitting
+    assert {"weights": "int8"} in [remedy.arguments for remedy in found.remedies]
     advice = caplog.text.partition("fit with: ")[2]
     for remedy in found.remedies:
         again = report(source, **given | remedy.arguments)
