@@ -47,7 +47,8 @@ static shape, such as Compress with a run-time condition, is refused.
 
 The `com.microsoft` rules above, and `LayerNormalization` before opset 17, cover what ONNX Runtime's
 optimisers (up to the extended level) and quantisers write. They follow its CPU kernels, and are
-tested against them on the simulator. Weights of 2, 4 and 8 bits are expanded on the device.
+tested against them on the simulator. Weights of 2, 4 and 8 bits
+[stay that small on the device](precision.md#weights-of-8-and-4-bits).
 
 - `Attention`, `QAttention` and `MultiHeadAttention` have no `do_rotary`, 4-D mask, packed query and
   key, or buffer shared by past and present.

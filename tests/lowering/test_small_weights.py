@@ -232,3 +232,34 @@ def test_training_is_refused():
     source = parse(PRODUCT.format(rows=2, depth=64), w=normal(64, 64))
     with pytest.raises(ipu_bridge.OptionError, match=r"compile\(trainer, weights='int8'\)"):
         ipu_bridge.Trainer(source, loss="mse", optimizer=ipu_bridge.SGD(0.1), weights="int8")
+
+
+@every_kind
+def test_a_table_too_large_for_one_ipu_is_split_and_still_held_once(weights, monkeypatch):
+    monkeypatch.setattr("ipu_bridge.compiler.building.largest_weight", lambda options: 17_000)
+    model = assert_matches(tied_model(weights), IDS, weights=weights)
+    assert max(map(nbytes, lowered_graph(model).initializers.values())) <= 17_000
+    assert weight_bytes(model) <= SHARES[weights] * 2 * (301 + 128) * 128
+
+
+@every_kind
+def test_a_half_source(weights):
+    text = PRODUCT.format(rows=2, depth=64).replace("float", "float16")
+    source = parse(text, w=on_the_grid(weights, 64, 64).T.astype(np.float16))
+    feeds = {"x": normal(2, 64, dtype=np.float16)}
+    model = assert_matches(source, feeds, weights=weights, tolerance=TOLERANCES["fp16"])
+    assert weight_bytes(model) <= SHARES[weights] * 2 * 64 * 64
+
+
+@every_precision
+def test_a_weight_in_a_loop(precision):
+    text = """g (float[2, 64] x) => (y) {
+        y = Loop(trips, go, x) <body = b (int64 i, bool c, float[2, 64] h) => (d, n) {
+            d = Identity(c) a = MatMul(h, w) n = Sigmoid(a)
+        }>
+    }"""
+    source = parse(text, w=on_the_grid("int4", 64, 64).T, trips=np.int64(300), go=np.True_)
+    options = {"weights": "int4", "precision": precision, "tolerance": TOLERANCES[precision]}
+    model = assert_matches(source, {"x": normal(2, 64)}, **options)
+    assert "Loop" in lowered_ops(model)
+    assert weight_bytes(model) < 64 * 64 * 0.6
