@@ -75,9 +75,10 @@ def test_the_schedule_finishes_one_wide_branch_before_it_starts_the_next():
     widen = " ".join(f"a{i} = MatMul(x, w{i})" for i in range(4))
     narrow = " ".join(f"b{i} = ReduceMax(a{i})" for i in range(4))
     weights = {f"w{i}": normal(2, 512, seed=i) for i in range(4)}
-    model = parse(f"g (float[64, 2] x) => (b0, b1, b2, b3) {{ {widen} {narrow} }}", **weights)
-    compiled = assert_matches(model, {"x": normal(64, 2)})
-    assert compiled.report().ipus[0].activation_bytes < 1.1 * 64 * 512 * 4
+    rows = 2**14  # too many for the products to be joined
+    model = parse(f"g (float[{rows}, 2] x) => (b0, b1, b2, b3) {{ {widen} {narrow} }}", **weights)
+    compiled = assert_matches(model, {"x": normal(rows, 2)})
+    assert compiled.report().ipus[0].activation_bytes < 1.1 * rows * 512 * 4
 
 
 def test_auto_takes_the_fewest_ipus_that_fit(small_ipus, caplog):

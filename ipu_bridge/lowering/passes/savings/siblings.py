@@ -28,6 +28,8 @@ from ipu_bridge.lowering.passes.savings.readers import Readers
 
 # A larger product gains little, and is harder to place on an IPU.
 _MOST_WEIGHTS = 2**23
+# Joined results are alive together, so large ones could keep a model from fitting.
+_MOST_RESULTS = 2**23
 
 
 def join_sibling_products(graph: ir.Graph, split_at: Collection[str]) -> None:
@@ -76,6 +78,7 @@ def _extends(run: Sequence[ir.Node], node: ir.Node) -> bool:
         and node.inputs[0] is run[0].inputs[0]
         and _is_transposed(node) == _is_transposed(run[0])
         and sum(math.prod(dims(operands(n)[1])) for n in (*run, node)) <= _MOST_WEIGHTS
+        and sum(math.prod(dims(n.outputs[0])) for n in (*run, node)) <= _MOST_RESULTS
     )
 
 
