@@ -55,9 +55,10 @@ def run(arguments: argparse.Namespace) -> int:
         print("No layer on the device could be compared, so this shows nothing.")
         return 0
     if unrounded:
+        rounded, plain = (max(row.error for row in each) for each in (rows, unrounded))
         print(
-            f"With {arguments.weights} weights the last layer's error is {rows[-1].error:.2g}, and "
-            f"with float weights it is {unrounded[-1].error:.2g}."
+            f"The largest error is {rounded:.2g} with {arguments.weights} weights, and {plain:.2g} "
+            "with float weights."
         )
     if not faults:
         worst = max(row.error for row in rows)

@@ -89,7 +89,7 @@ def _summed_axis(node: ir.Node, index: int, keep: Collection[str]) -> int | None
 
 def _are_embeddings(rows: ir.Value) -> bool:
     """Rotary tables only multiply activations, masks reach a Softmax, and codes are compared."""
-    seen, pending, is_only_a_factor = set(), [rows], True
+    seen, pending, is_only_a_factor = set[ir.Node](), [rows], True
     while pending:
         value = pending.pop()
         is_only_a_factor &= not value.is_graph_output()
