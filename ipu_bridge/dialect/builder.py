@@ -130,16 +130,18 @@ class Builder:
             or _keeps_weights_quantised(op_type, inputs[0], results[0])
         ):
             return self.emit(op_type, inputs, attrs, results)
+        # A report can then name a transposed weight.
+        name = inputs[0].name if op_type == "Transpose" and inputs[0] is not None else None
         if any(map(is_absent, inputs)):
             known = [absent(value) if is_absent(value) else constant(value) for value in inputs]
             keeps_order = op_type in ELEMENTWISE or op_type in ("Cast", "Concat")
-            return list(map(new_absent, fold(op_type, known, attrs, results, keeps_order)))
+            return [new_absent(x, name) for x in fold(op_type, known, attrs, results, keeps_order)]
         data = [constant(value) for value in inputs]
         # Repeating one operand in a Concat is growth too, so only distinct ones count.
         operand_bytes = sum({id(d): d.nbytes for d in data if d is not None}.values())
         for element, shape in results:
             self.reserve(shape, element, operand_bytes)
-        return [self.const(array) for array in evaluate(op_type, data, attrs, results)]
+        return [self.const(array, name=name) for array in evaluate(op_type, data, attrs, results)]
 
     def emit(
         self,

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ipu_bridge.base.collector import rare_collections
 from ipu_bridge.base.files import as_path
 from ipu_bridge.dialect.absent import USE_PLAN
 from ipu_bridge.errors import Error, FileError, OptionError
@@ -55,6 +56,11 @@ def open_weightless(
             f"{file or type(given).__name__} is a config of transformers, which has no weights. "
             f"Load the model with transformers, and give that. {USE_PLAN}"
         )
+    return _from_config(file or given, example_inputs, input_shapes)
+
+
+@rare_collections()
+def _from_config(config: Any, example_inputs: Any, input_shapes: Any) -> Source:
     try:
         from ipu_bridge.frontends.transformers.weightless import from_config
     except ImportError as error:
@@ -62,15 +68,15 @@ def open_weightless(
             f"Planning from a config needs transformers and torch ({error}). Install "
             "ipu-bridge[transformers]."
         ) from None
-    return from_config(file or given, example_inputs, input_shapes)
+    return from_config(config, example_inputs, input_shapes)
 
 
 def _first_meta_tensor(model: Any) -> str | None:
     if is_a(model, "torch.nn", "Module"):
         tensors = itertools.chain(model.named_parameters(), model.named_buffers())
     else:
-        tensors = itertools.chain(model.state_dict.items())
-    return next((key for key, tensor in tensors if tensor.is_meta), None)
+        tensors = itertools.chain(model.state_dict.items(), model.constants.items())
+    return next((key for key, tensor in tensors if getattr(tensor, "is_meta", False)), None)
 
 
 def _from_meta(module: Any, example_inputs: Any, input_shapes: Any) -> Source:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 from torch.utils import _pytree
 
+from ipu_bridge.base.collector import rare_collections
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.dialect.absent import AbsentTensor
 from ipu_bridge.frontends.binding import Binding
@@ -58,6 +59,7 @@ class MetaSource(ModuleSource):
     def output_shapes(self, shapes: Mapping[str, Any]) -> None:  # type: ignore[override]
         return None
 
+    @rare_collections()
     def _traced(self, examples: Mapping[str, Array]) -> tuple[ir.Model, list[str]]:
         eager = self._eager
         with eager.in_modes(_FAILS, _WAY_OUT), _standing_in(eager.model, self._known) as storages:
