@@ -12,7 +12,7 @@ from ipu_bridge.base.dtypes import F16, F32, I32, Array, Dims, DType
 from ipu_bridge.dialect.evaluate import evaluate
 from ipu_bridge.dialect.loops import body_of, carried_count, most_trips
 from ipu_bridge.dialect.traversal import needed_nodes
-from ipu_bridge.dialect.values import attributes, dims, dtype, operands, stored
+from ipu_bridge.dialect.values import attributes, dims, dtype, is_absent, operands, stored
 from ipu_bridge.interface.rows import repeated_to
 
 # Both sides do the same float32 arithmetic, and only the order of a sum may differ.
@@ -53,6 +53,8 @@ def results_of(
 ) -> list[Array] | None:
     """The wanted values, or None if the graph cannot take these inputs, as with a bad index."""
     nodes = needed_nodes(graph, wanted)
+    if any(map(is_absent, (*wanted, *(value for node in nodes for value in node.inputs)))):
+        return None
     known = dict(zip(graph.inputs, inputs, strict=True))
     readers = Counter([*wanted, *(value for node in nodes for value in operands(node))])
 

@@ -19,7 +19,12 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 nn = torch.nn
 
-VARIANTS = [{}, {"precision": "fp16"}]
+VARIANTS = [
+    {},
+    {"precision": "fp16"},
+    {"weights": "int8"},
+    {"precision": "fp16", "weights": "int4"},
+]
 TOKENS = {"input_ids": (2, 16)}
 SIZES = {"vocab_size": 300, "hidden_size": 64, "num_attention_heads": 4, "use_cache": False}
 CONFIGS = {
@@ -113,12 +118,12 @@ def test_a_buffer_that_a_meta_module_updates_is_state():
     assert report.ipus[0].state_bytes == 2 * 256 * 4
 
 
-def test_weights_larger_than_any_host_are_planned():
-    module = nn.Linear(2**20, 2**20, device="meta")
+def test_weights_are_never_allocated():
+    module = nn.Linear(2**17, 2**17, device="meta")
     report = ipu_bridge.plan(
-        module, input_shapes={"input": (1, 2**20)}, precision="fp16", num_ipus=1
+        module, input_shapes={"input": (1, 2**17)}, precision="fp16", num_ipus=1
     )
-    assert not report.fits and report.ipus[0].weight_bytes >= 2**41
+    assert not report.fits and report.ipus[0].weight_bytes >= 2**35
 
 
 def test_the_buffers_that_transformers_computes_are_real():

@@ -20,6 +20,7 @@ from ipu_bridge.dialect.values import (
 )
 
 _PIECES_PER_LIMIT = 3  # smaller pieces pack better, and leave room for their temporaries
+_MOST_PIECES = 256  # a weight that needs more fits no number of IPUs
 
 
 def split_large_weights(graph: ir.Graph, limit: int) -> None:
@@ -46,7 +47,7 @@ def _ways_to_split(node: ir.Node) -> list[tuple[int, int, int]]:
 
 
 def _spans(weight: ir.Value, axis: int, limit: int) -> list[slice]:
-    count = min(dims(weight)[axis], -(-nbytes(weight) * _PIECES_PER_LIMIT // limit))
+    count = min(dims(weight)[axis], -(-nbytes(weight) * _PIECES_PER_LIMIT // limit), _MOST_PIECES)
     edges = np.linspace(0, dims(weight)[axis], count + 1, dtype=int).tolist()
     return list(map(slice, edges, edges[1:]))
 
