@@ -51,7 +51,8 @@ def with_batch_axes(
     filled = [spec for spec in outputs if not spec.is_empty]
     axes = _by_proof_alone(source, shapes, lowered, rows)
     if axes is None:
-        question = _Question(_graphs_by_rows(source, request, shapes, rows), rows, request)
+        graphs = _graphs_by_rows(source, request, shapes, rows)
+        question = _Question(graphs, rows, request, source.has_weights)
         axes = [question.batch_axis(index, spec.name) for index, spec in enumerate(filled)]
     found = dict(zip(filled, axes, strict=True))
 
@@ -96,7 +97,10 @@ def _graphs_by_rows(
 class _Question:
     """Whether one model keeps its rows apart. A trial is run only if it is needed."""
 
-    def __init__(self, graphs: Mapping[int, ir.Graph], rows: int, request: Request) -> None:
+    def __init__(
+        self, graphs: Mapping[int, ir.Graph], rows: int, request: Request, has_weights: bool
+    ) -> None:
+        self._has_weights = has_weights
         self._graphs, self._rows, self._examples = graphs, rows, request.examples
         if len({len(graph.outputs) for graph in graphs.values()}) > 1:
             cause = "which of them are empty depends on the number of rows"
@@ -149,7 +153,8 @@ class _Question:
             return candidates[0]
         suspect = doubt.node if doubt else y.producer()
         if (axis := proof.axis(y)) is not None and axis in candidates:
-            if self._other is None:
+            # Absent weights can be neither compared nor tried, and their plan is never run.
+            if self._other is None or not self._has_weights:
                 return axis
             suspect = proof.difference_from(self._graphs[self._other], self._other, output)
             if suspect is None:

@@ -16,7 +16,7 @@ from ipu_bridge.base.dtypes import Array, Dims
 from ipu_bridge.dialect.broadcasts import unrepeated
 from ipu_bridge.dialect.operators import MIXED, OPERATORS, STATIC_FLOATS, STATIC_INTS, Family
 from ipu_bridge.dialect.shapes import with_axis
-from ipu_bridge.dialect.values import attributes, constant, dims, is_absent, operands
+from ipu_bridge.dialect.values import attributes, constant, dims, operands
 
 # The operands, by operator, that only restate the shape of the result.
 _SHAPE_OPERANDS = {"Expand": 1, "Slice": 2}
@@ -165,8 +165,6 @@ class RowProof:
                 continue
             if ours in self.strides:
                 is_alike = dims(theirs) == self.shape_for(ours, rows)
-            elif is_absent(ours):  # nothing is run, so a weight is trusted to serve all rows alike
-                is_alike = is_absent(theirs)
             elif (axis := _axis_that_becomes(node, index, y, moved)) is None:
                 is_alike = are_equal(constant(ours), constant(theirs))
             else:
