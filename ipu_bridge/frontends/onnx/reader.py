@@ -191,7 +191,7 @@ def _load_tensors(model: ir.Model, external: ExternalData, label: str, weightles
 def _replace_by_initializer(graph: ir.Graph, constant: ir.Node, tensor: ir.TensorProtocol) -> None:
     (result,) = constant.outputs
     weight = ir.Value(name=result.name, const_value=tensor)
-    weight.type, weight.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.dims)
+    weight.type, weight.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
     result.replace_all_uses_with(weight, replace_graph_outputs=True)
     graph.remove(constant, safe=True)
     graph.register_initializer(weight)
