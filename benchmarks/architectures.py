@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ipu_bridge.dialect.absent import AbsentTensor
+
 _LARGEST_FILLED = 2**16
 _WORD_HEADS = ("lm", "language", "pretraining", "generation", "causal", "logits", "vocab")
 
@@ -19,8 +21,9 @@ class Unbuildable(Exception):
 
 
 class Network:
-    def __init__(self, dtype: str, opset: int = 20) -> None:
-        self.dtype = np.dtype(dtype)
+    def __init__(self, dtype: str, opset: int = 20, has_matrices: bool = True) -> None:
+        """Without the matrices' data a model is lowered faster, but cannot be trained."""
+        self.dtype, self._has_matrices = np.dtype(dtype), has_matrices
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="workload")
         self._serial = itertools.count()
 
@@ -35,10 +38,14 @@ class Network:
         # Lowering would drop what adds zero or multiplies by one. Large zeros take no memory.
         element = np.dtype(dtype or self.dtype)
         if element.kind == "f" and math.prod(shape) <= _LARGEST_FILLED:
-            data = np.linspace(0.5, 0.75, math.prod(shape)).astype(element).reshape(shape)
+            # Sums that grew from layer to layer would be kept in float32, which no record was.
+            terms = math.prod(shape) / min(shape) if len(shape) > 1 else 1
+            data = (np.linspace(0.5, 0.75, math.prod(shape)) / terms).astype(element).reshape(shape)
         else:
             data = (np.ones if len(shape) < 2 else np.zeros)(shape, element)
-        value = ir.Value(name=f"weight{next(self._serial)}", const_value=ir.Tensor(data))
+        is_stored = self._has_matrices or len(shape) < 2
+        tensor = ir.Tensor(data) if is_stored else AbsentTensor(element, shape)
+        value = ir.Value(name=f"weight{next(self._serial)}", const_value=tensor)
         self.graph.register_initializer(value)
         return value
 
@@ -74,10 +81,14 @@ class Network:
 
 
 def build(
-    sizes: Mapping[str, Any], batch: int, dtype: str, input_dtype: str | None = None
+    sizes: Mapping[str, Any],
+    batch: int,
+    dtype: str,
+    input_dtype: str | None = None,
+    has_matrices: bool = True,
 ) -> tuple[ir.Model, list[str]]:
     """The model, and for a transformer the name of the first node of each layer and the head."""
-    net, arch = Network(dtype), sizes.get("arch", "")
+    net, arch = Network(dtype, has_matrices=has_matrices), sizes.get("arch", "")
     if "operand_shapes" in sizes:
         y, *others = map(net.input, sizes["operand_shapes"])
         for other in others:

@@ -5,14 +5,20 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from workloads import Record, Workload
 
-Predictions = Mapping[str, Mapping[str, Any]]
+from ipu_bridge.planner.model_kinds import KINDS
+
+Prediction = Mapping[str, Any]
+Predictions = Mapping[str, Prediction]
+Pair = tuple[Record, Prediction]
+RECORDS_PATH = Path(__file__).with_name("measurements.json")
+GROUPS = [*KINDS, *(f"training_{kind}" for kind in KINDS)]
 
 
 def read_records(path: Path) -> list[Record]:
@@ -32,44 +38,66 @@ def workloads(records: Sequence[Record]) -> Iterator[Workload]:
             yield workload
 
 
+def _errors(name: str, key: str, pairs: Iterable[Pair]) -> dict[str, float]:
+    errors = [abs(p[key] / r["figures"][key] - 1) for r, p in pairs if r["figures"].get(key)]
+    if not errors:
+        return {}
+    median, high = np.percentile(errors, [50, 90])
+    return {f"{name}_records": len(errors), f"{name}_median": median, f"{name}_p90": high}
+
+
+def _coverage(name: str, pairs: Iterable[Pair]) -> dict[str, float]:
+    inside = [
+        p["throughput_range"][0] <= measured <= p["throughput_range"][1]
+        for r, p in pairs
+        if (measured := r["figures"].get("throughput"))
+    ]
+    return {f"{name}_covered": np.mean(inside)} if inside else {}
+
+
+def _verdicts(models: Sequence[Pair]) -> dict[str, float]:
+    judged = [(r["figures"]["fits"], p) for r, p in models if r["figures"].get("fits") is not None]
+    groups = {
+        "fitting": [p["fits"] for fits, p in judged if fits],
+        "not_fitting": [not p["fits"] for fits, p in judged if not fits],
+        "borderline": [p["fits"] == fits for fits, p in judged if p["borderline"]],
+        "clear": [p["fits"] == fits for fits, p in judged if not p["borderline"]],
+    }
+    found = {}
+    for name, right in groups.items():
+        if right:
+            found |= {f"{name}_records": len(right), f"{name}_right": np.mean(right)}
+    rates = [np.mean(groups[name]) for name in ("fitting", "not_fitting") if groups[name]]
+    return found | ({"verdicts": np.mean(rates)} if rates else {})
+
+
 def scores(records: Sequence[Record], predictions: Predictions) -> dict[str, float]:
     pairs = [
         (r, predictions[r["id"]])
         for r in records
         if r.get("id") in predictions and r.get("figures")
     ]
-    groups = {
-        "cycles": ("cycles", lambda r: "op" in r),
-        "memory": ("total_memory_bytes", lambda r: "op" in r),
-        "tile": ("max_tile_bytes", lambda r: "op" in r),
-        "throughput": ("throughput", lambda r: r.get("phase", "inference") == "inference"),
-        "training": ("throughput", lambda r: r.get("phase") == "training"),
-    }
-    found = {}
-    for name, (key, belongs) in groups.items():
-        errors = [
-            abs(p[key] / r["figures"][key] - 1)
-            for r, p in pairs
-            if belongs(r) and r["figures"].get(key)
-        ]
-        if errors:
-            median, high = np.percentile(errors, [50, 90])
-            found |= {f"{name}_records": len(errors), f"{name}_median": median, f"{name}_p90": high}
-    rates = {}
-    for name, fits in (("fitting", True), ("not_fitting", False)):
-        right = [
-            p["fits"] == fits for r, p in pairs if "model" in r and r["figures"].get("fits") is fits
-        ]
-        if right:
-            rates[f"{name}_right"] = np.mean(right)
-            found[f"{name}_records"] = len(right)
-    verdicts = {"verdicts": np.mean(list(rates.values()))} if rates else {}
-    return {name: round(float(value), 3) for name, value in (found | rates | verdicts).items()}
+    operators = [(r, p) for r, p in pairs if "op" in r]
+    models = [(r, p) for r, p in pairs if "op" not in r]
+    trained = [(r, p) for r, p in models if p["kind"].startswith("training")]
+    found = (
+        _errors("cycles", "cycles", operators)
+        | _errors("memory", "total_memory_bytes", operators)
+        | _errors("tile", "max_tile_bytes", operators)
+        | _errors("throughput", "throughput", (pair for pair in models if pair not in trained))
+        | _errors("training", "throughput", trained)
+        | _coverage("range", models)
+        | _verdicts(models)
+    )
+    for group in GROUPS:
+        members = [(r, p) for r, p in models if p["kind"] == group]
+        found |= _errors(group, "throughput", members) | _coverage(group, members)
+    return {name: round(float(value), 3) for name, value in found.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("records", type=Path)
+    parser.add_argument("records", type=Path, nargs="?", default=RECORDS_PATH)
     parser.add_argument("--predict", action="store_true", help="print the predictions as JSON")
     arguments = parser.parse_args()
     records = read_records(arguments.records)
@@ -78,7 +106,7 @@ def main() -> None:
         print(json.dumps(predictions, indent=1))
         return
     for name, value in scores(records, predictions).items():
-        print(f"{name:<22} {value:g}" if name.endswith("records") else f"{name:<22} {value:.1%}")
+        print(f"{name:<32} {value:g}" if name.endswith("records") else f"{name:<32} {value:.1%}")
 
 
 if __name__ == "__main__":

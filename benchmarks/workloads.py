@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import statistics
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import architectures
@@ -20,10 +21,13 @@ from ipu_bridge.lowering.training import Training
 from ipu_bridge.planner.constants import Constants, fitted_constants
 from ipu_bridge.planner.plan import Plan, largest_weight
 from ipu_bridge.planner.stages import TrainingLoad
+from ipu_bridge.planner.streaming import with_io_tiles
+from ipu_bridge.planner.transfers import Streams
 
 Record = Mapping[str, Any]
 # The benchmarks of other operators were run without vertex code, so their memory leaves it out.
 _COMPILES_VERTICES = ("Conv", "ConvTranspose", "Gemm", "Gather")
+_USUAL_IO_TILES = 32
 _STATE_TENSORS = {"sgd": 0, "sgd-momentum": 1, "lars": 1}  # the adaptive optimizers have two
 
 
@@ -44,12 +48,15 @@ class Workload:
             raise architectures.Unbuildable(record["dtype"])
         self.record, self._given = record, record.get("options", {})
         self._is_model = "op" not in record
+        self._io_tiles = 0
         source, starts = self._source()
         options, phase = self._options(starts), record.get("phase", "inference")
         shapes = {value.name or "": dims(value) for value in source.graph.inputs}
         if phase == "inference":
             graph = lower(source, shapes, {}, options, None, largest_weight(options)).model.graph
-            self._plan = Plan(graph, options)
+            self.plan, self._streams = Plan(graph, options), Streams.of(graph, {})
+            overlaps = self._given.get("host_io") == "overlapped"
+            self._io_tiles = self._given.get("io_tiles", _USUAL_IO_TILES if overlaps else 0)
             return
         variables = [
             name
@@ -71,7 +78,7 @@ class Workload:
             not self._given.get("optimizer_state_offchip"),
             shares_state=True,  # Graphcore's own runs split it between the replicas
         )
-        self._plan = Plan(graph, options, differentiate(graph, seeds, wanted), load)
+        self.plan = Plan(graph, options, differentiate(graph, seeds, wanted), load)
 
     def _source(self) -> tuple[ir.Model, list[str]]:
         record = self.record
@@ -81,6 +88,7 @@ class Workload:
                 record.get("batch", 1),
                 record["dtype"],
                 self._given.get("input_dtype"),
+                has_matrices=record.get("phase", "inference") != "inference",
             )
         net, op = architectures.Network(record["dtype"], opset=12), record["op"]
         operands = op["inputs"]
@@ -129,19 +137,17 @@ class Workload:
         if not self._is_model and self.record["op"]["type"] not in _COMPILES_VERTICES:
             constants = constants._replace(code_per_kind=0, code_per_product_kind=0)
         if not self._is_model:  # an operator alone gets its operands as it wants them
-            constants = constants._replace(relayout=0)
-        report = self._plan.report(constants)
+            constants = constants._replace(relayout=0, head_relayout=0)
+        if self._given.get("fused_attention"):  # PopRT's own operator, which lays the heads out
+            constants = constants._replace(head_relayout=0)
+        report = self.plan.report(constants)
+        batches = self.plan.options.batches_per_step
+        if self._io_tiles and report.num_ipus == 1:
+            report = with_io_tiles(report, self._streams, batches, self._io_tiles)
+        has_transfers = self._is_model and self._given.get("host_io") != "none"
+        if report.device_s and not has_transfers:  # a view takes no time on the device
+            report = replace(report, host_s=0.0)
         seconds = report.latency_s
-        if not self._is_model or self._given.get("host_io") == "none":
-            seconds = report.device_s
-        elif (
-            report.is_training
-            or self._given.get("host_io") == "overlapped"
-            or self._given.get("io_tiles")
-        ):
-            seconds = max(report.device_s, report.host_s)
-        seconds = seconds or report.latency_s  # a view takes no time on the device
-        batches = self._plan.options.batches_per_step
         return {
             "cycles": report.cycles,
             "total_memory_bytes": report.memory_bytes,
@@ -149,7 +155,10 @@ class Workload:
             if self._is_model
             else report.ipus[0].tile_bytes_with_gaps,
             "fits": report.fits,
-            "throughput": report.samples_per_step / seconds,
+            "borderline": report.borderline,
+            "kind": report.error_group,
+            "throughput": report.throughput,
+            "throughput_range": report.throughput_range,
             "latency_ms": seconds / batches * 1e3 * (report.num_ipus if report.pipelined else 1),
             "code_bytes": sum(ipu.code_bytes for ipu in report.ipus),
             **({} if report.fits else {"oom_tile_bytes": report.peak_tile_bytes}),

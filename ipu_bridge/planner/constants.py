@@ -28,9 +28,9 @@ class Constants(NamedTuple):
     operand_exchange: float = 1
     shared_exchange: float = 0.5
     overlap: float = 0.5
-    result_exchange: float = 1
     reduction: float = 1
     rearrangement: float = 2
+    head_relayout: float = 1  # per byte that a product of attention heads reads or writes
     call_seconds: float = 3e-5  # the host's round trip
     training: float = 1  # a whole training step over the sum of its layers
     # Bytes on each tile in use.

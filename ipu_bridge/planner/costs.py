@@ -30,6 +30,17 @@ class Cost(NamedTuple):
         return self.compute + self.exchange + self.sync
 
 
+def _head_bytes(p: Product) -> int:
+    """The operands and the result of a batch of products between activations, as in attention.
+
+    Other kernels decided where they lie, and transposed views scatter them, so Poplar has to
+    rearrange them in small pieces.
+    """
+    if p.groups == 1 or p.window > 1 or p.has_weights or p.rearranged:
+        return 0
+    return p.groups * (p.depth * (p.rows + p.columns) + p.rows * p.columns) * p.itemsize
+
+
 class CostModel:
     """Estimates kernels on one machine with one set of constants, and remembers the results."""
 
@@ -95,20 +106,23 @@ class CostModel:
             + written_out * by_matrix
         )
         if product.is_weight_gradient:
-            moved += s.result_bytes * c.result_exchange
+            moved += s.result_bytes * c.reduction
         exchange = (moved + summed * c.reduction) / EXCHANGE_BYTES_PER_CYCLE
         sync = (2 + s.reduces) * self._phase(s.tiles)
+        # Rearranged copies are freed once the operands have arrived, before the sums begin.
+        copied = product.rearranged * product.itemsize / self.target.tiles
         buffers = s.operand_bytes * c.operand_buffers + s.overlap_bytes * c.overlap_buffers
-        buffers += (s.partial_bytes + summed) * c.partial_buffers
+        buffers += np.maximum(
+            copied * c.rearranged_copies, (s.partial_bytes + summed) * c.partial_buffers
+        )
         # Which of several nearly equal splits Poplar takes cannot be known, so they are averaged.
         cycles = (compute + exchange + sync) * s.parts
         chances = np.exp((1 - cycles / cycles.min()) / _NEARLY_EQUAL)
         columns = (compute * s.parts, exchange * s.parts, sync * s.parts, buffers, s.tiles)
         mean = Cost(*(np.stack(columns) @ (chances / chances.sum())).tolist())
-        copied = product.rearranged * product.itemsize / self.target.tiles
         return mean._replace(
             compute=mean.compute + copied * c.rearrangement / VECTOR_BYTES,
-            temporary_bytes=mean.temporary_bytes + copied * c.rearranged_copies,
+            exchange=mean.exchange + _head_bytes(product) * c.head_relayout / self.target.tiles,
         )
 
     def _map(self, kernel: Map) -> Cost:

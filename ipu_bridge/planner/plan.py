@@ -17,6 +17,7 @@ from ipu_bridge.planner.affinity import repeat_shared_constants
 from ipu_bridge.planner.constants import Constants, fitted_constants, measured_errors
 from ipu_bridge.planner.costs import CostModel
 from ipu_bridge.planner.kernels import Map, Reduction
+from ipu_bridge.planner.model_kinds import model_kind
 from ipu_bridge.planner.products import Machine
 from ipu_bridge.planner.proportions import POPLARS_DEFAULT, Proportions
 from ipu_bridge.planner.report import IpuEstimate, LayerEstimate, Report, TensorEstimate
@@ -154,6 +155,7 @@ class Plan:
             layers=tuple(_layers(self.stages, estimates)),
             largest_tensors=_largest(self.stages),
             errors=measured_errors(),
+            model_kind=model_kind(step for stage in self.stages for step in stage.steps),
             transfer_bytes=streams.total_bytes * micro_batches,
         )
         load = self._load
@@ -202,7 +204,7 @@ def _ipu(stage: Stage, estimate: Estimate, cycles: float, share: float) -> IpuEs
         temporary_bytes=round(estimate.temporary_bytes),
         memory_bytes=round(estimate.total_bytes),
         peak_tile_bytes=math.ceil(estimate.tile_bytes.max(initial=0)),
-        tile_bytes_with_gaps=math.ceil(estimate.tile_bytes.max(initial=estimate.interleaved_end)),
+        tile_bytes_with_gaps=math.ceil(estimate.tile_bytes.max(initial=estimate.gaps_end)),
         state_bytes=stage.state_bytes,
         memory_proportion=share,
     )

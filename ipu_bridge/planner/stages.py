@@ -15,6 +15,7 @@ from ipu_bridge.planner.costs import Cost, CostModel
 from ipu_bridge.planner.kernels import Map, Product, Sorting, distinct
 from ipu_bridge.planner.liveness import allocate, lifetimes, live_bytes
 from ipu_bridge.planner.steps import Buffer, Step
+from ipu_bridge.planner.targets import MEMORY_ELEMENT_BYTES
 
 _INTERLEAVED_SHARE = 0.25  # of a product's temporaries: one operand
 
@@ -80,7 +81,7 @@ class Estimate(NamedTuple):
     temporary_bytes: float
     total_bytes: float
     cycles: float  # of one micro-batch
-    interleaved_end: float  # the address up to which products need interleaved memory
+    gaps_end: float  # the address that buffers reach which cannot start at the lowest one
 
 
 class Stage:
@@ -185,7 +186,10 @@ class Stage:
         products = (
             k for step in self.steps for k in distinct(step.kernels) if isinstance(k, Product)
         )
-        interleaved = [model.of(kernel).temporary_bytes * _INTERLEAVED_SHARE for kernel in products]
+        above_code = model.target.code_region_bytes
+        ends = [above_code + model.of(k).temporary_bytes * _INTERLEAVED_SHARE for k in products]
+        # Even the smallest kernels that exchange data are measured to reach a second element.
+        ends += [MEMORY_ELEMENT_BYTES + cost.temporary_bytes for cost in costs if cost.exchange]
         copies = [Map("Copy", b.size // 4, 2 * b.size) for b in self.state if b.is_replaced]
         cycles = sum(cost.cycles * count for cost, count in zip(costs, repeats, strict=True))
         return Estimate(
@@ -195,5 +199,5 @@ class Stage:
             peak - self.arena_bytes,
             always + peak,
             cycles + model.of_all(copies).cycles,
-            model.target.code_region_bytes + max(interleaved) if interleaved else 0,
+            max(ends, default=0),
         )

@@ -76,7 +76,7 @@ def _best_overlap(streams: Streams, options: Options, serial: Report) -> Report 
     counts = {usable_io_tiles(options.popart_options, count) for count in _IO_TILE_COUNTS}
     room = target.tile_bytes * _IO_TILE_SHARE
     estimates = (
-        _overlapped(serial, streams, options.batches_per_step, count)
+        with_io_tiles(serial, streams, options.batches_per_step, count)
         for count in sorted(counts)
         if 0 < count < target.tiles and streams.total_bytes <= count * room
     )
@@ -84,7 +84,7 @@ def _best_overlap(streams: Streams, options: Options, serial: Report) -> Report 
     return best if best and best.latency_s < serial.latency_s * (1 - _LEAST_GAIN) else None
 
 
-def _overlapped(serial: Report, streams: Streams, micro_batches: int, io_tiles: int) -> Report:
+def with_io_tiles(serial: Report, streams: Streams, micro_batches: int, io_tiles: int) -> Report:
     """The other tiles take over the I/O tiles' share of the work and of the memory.
 
     PopART writes the graph three times and outlines only its larger operators again, so the code

@@ -26,6 +26,7 @@ class Target(NamedTuple):
 
 EXCHANGE_BYTES_PER_CYCLE = 4  # into one tile
 VECTOR_BYTES = 8
+MEMORY_ELEMENT_BYTES = 16_384  # a tile's memory is built of such elements
 
 _MK2 = Target("mk2", "ipu2", 1472, 638_976, 212_992, 1.33e9, 16, 32, 64, 32e9, 12.5e9)
 TARGETS = {

@@ -21,6 +21,7 @@ def combined(reports: Sequence[Report], on_host: tuple[HostLayer, ...]) -> Repor
         layers=tuple(layer for report in reports for layer in report.layers),
         io_tiles=max(report.io_tiles for report in reports),
         large_streams=tuple(stream for report in reports for stream in report.large_streams),
+        model_kind=max(reports, key=lambda report: report.device_s).model_kind,
         on_host=on_host,
         device_segments=sum(bool(report.transfer_bytes) for report in reports),
     )

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
+from ipu_bridge.planner.constants import measured_errors
+
+BORDERLINE = 0.15  # of the limit: a verdict this near to it can go either way
 _Data = TypeVar("_Data", bound="ReportData")
 
 
@@ -73,7 +76,16 @@ _ROWS: dict[str, Any] = {
     "on_host": HostLayer,
     "remedies": Remedy,
 }
-_TOTALS = ("fits", "num_ipus", "memory_bytes", "peak_tile_bytes", "latency_s", "throughput")
+_TOTALS = (
+    "fits",
+    "borderline",
+    "num_ipus",
+    "memory_bytes",
+    "peak_tile_bytes",
+    "latency_s",
+    "throughput",
+    "throughput_range",
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,10 +115,16 @@ class ReportData:
     remedies: tuple[Remedy, ...] = ()  # all that were tried
     # The arguments that repeat what `optimize` chose.
     chosen: Mapping[str, Any] = field(default_factory=dict)
+    model_kind: str | None = None  # one of `model_kinds.KINDS`; older files lack it
 
     @property
     def fits(self) -> bool:
         return self.peak_tile_bytes <= self.tile_bytes
+
+    @property
+    def borderline(self) -> bool:
+        """Whether the fullest tile is so near the limit, on either side, that `fits` is unsure."""
+        return abs(self.peak_tile_bytes / self.tile_bytes - 1) <= BORDERLINE
 
     @property
     def num_ipus(self) -> int:
@@ -130,11 +148,24 @@ class ReportData:
         """Samples per second over all replicas. A sample is a row of the first input."""
         return self.samples_per_step / self.latency_s
 
+    @property
+    def error_group(self) -> str:
+        """The start of the keys in `errors` that are about models like this one."""
+        return ("training_" if self.is_training else "") + (self.model_kind or "other")
+
+    @property
+    def throughput_range(self) -> tuple[float, float]:
+        """The lowest and the highest throughput to expect, from the errors on models like this."""
+        errors = {**measured_errors(), **self.errors}  # an older file has no ranges of its own
+        low, high = (errors[f"{self.error_group}_{end}"] for end in ("low", "high"))
+        return self.throughput * low, self.throughput * high
+
     def to_json(self) -> dict[str, Any]:
         found = {name: getattr(self, name) for name in (*_TOTALS, *(f.name for f in fields(self)))}
         rows = {name: [row._asdict() for row in found[name]] for name in _ROWS}
         for row, layer in zip(rows["layers"], self.layers, strict=True):
             row["cycles"] = layer.cycles
+        found["throughput_range"] = list(self.throughput_range)
         return {"estimate": True, **found, **rows}
 
     @classmethod

@@ -15,5 +15,5 @@ def render(report: ReportData) -> str:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(bytes=text.in_bytes, thousands="{:,}".format)
+    environment.filters.update(bytes=text.in_bytes, rounded=text.rounded)
     return environment.get_template("page.html").render(report=report, text=text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from decimal import Decimal
 
 from ipu_bridge.planner.report import advice
 from ipu_bridge.planner.report.data import HostLayer, IpuEstimate, ReportData
@@ -20,49 +21,70 @@ MEMORY_PARTS = {
 _SLOWEST_SHOWN = 10
 _REASONS_SHOWN = 8
 _UNITS = {"GB": 10**9, "MB": 10**6, "kB": 10**3}
+_MODELS = {
+    "convolutional": "convolutional models",
+    "transformer": "transformers",
+    "recurrent": "recurrent models",
+    "other": "models of this kind",
+}
+
+
+def rounded(number: float) -> str:
+    """Three significant digits, without an exponent."""
+    return format(Decimal(f"{number:.3g}"), ",f")
 
 
 def in_bytes(size: float) -> str:
     unit, scale = next(((u, s) for u, s in _UNITS.items() if size >= s), ("B", 1))
-    return f"{size / scale:.3g} {unit}".replace("1e+03", "1000")
+    return f"{rounded(size / scale)} {unit}"
 
 
 def verdict(report: ReportData) -> str:
     ipus = f"{report.num_ipus} {report.target} {'IPUs' if report.num_ipus > 1 else 'IPU'}"
     if report.replicas > 1:
         ipus += f" in each of {report.replicas} replicas"
+    if report.borderline:
+        ipus += " (borderline)"
     return f"Estimated {'to fit' if report.fits else 'not to fit'} on {ipus}"
 
 
 def figures(report: ReportData) -> dict[str, str]:
     share = report.peak_tile_bytes / report.tile_bytes
-    transfer = f"{report.host_s * 1e3:,.3f} ms"
+    transfer = f"{rounded(report.host_s * 1e3)} ms"
     if report.transfer_bytes is not None:
         overlapped = f", overlapped on {report.io_tiles} I/O tiles" if report.io_tiles else ""
         transfer += f" ({in_bytes(report.transfer_bytes)}{overlapped})"
     return {
         "Memory": in_bytes(report.memory_bytes),
         "Fullest tile": f"{in_bytes(report.peak_tile_bytes)} ({share:.0%})",
-        "Cycles per micro-batch": f"{report.cycles:,}",
-        f"Step of {report.samples_per_step:,}": f"{report.latency_s * 1e3:,.3f} ms",
+        "Cycles per micro-batch": rounded(report.cycles),
+        f"Step of {report.samples_per_step:,}": f"{rounded(report.latency_s * 1e3)} ms",
         "Host transfer in it": transfer,
-        "Samples per second": format(
-            report.throughput, ",.0f" if report.throughput > 99 else ".3g"
-        ),
+        "Samples per second": rounded(report.throughput),
+        "Likely range": " to ".join(map(rounded, report.throughput_range)),
     }
 
 
 def accuracy(report: ReportData) -> str:
-    e = report.errors
-    whole = (
-        f"training throughput {e['training_median']:.0%}"
-        if report.is_training
-        else f"throughput {e['throughput_median']:.0%}"
-    )
+    opening = "All figures are estimates; nothing was compiled by Poplar."
+    if report.model_kind is None:
+        return f"{opening} This one was saved without its kind of model, so its range is wide."
+    errors, group = report.errors, report.error_group
+    models = f"{'training' if report.is_training else 'running'} {_MODELS[report.model_kind]}"
+    if records := errors.get(f"{group}_records"):
+        families = errors[f"{group}_families"]
+        speed = (
+            f"On {records:.0f} published measurements of {models} ({families:.0f} "
+            f"{'family' if families == 1 else 'families'}), samples per second were off by "
+            f"{errors[f'{group}_median']:.0%} at the median, and by "
+            f"{errors[f'{group}_p90']:.0%} at the 90th percentile."
+        )
+    else:
+        speed = f"No published measurement of {models} checks the speed, so its range is wide."
+    nearness = "borderline" if report.borderline else "clear"
     return (
-        "All figures are estimates; nothing was compiled by Poplar. Median errors against "
-        f"published measurements: operator cycles {e['cycles_median']:.0%}, operator memory "
-        f"{e['memory_median']:.0%}, {whole}; verdicts on fit were {e['verdicts']:.0%} right."
+        f"{opening} {speed} Of {errors[f'{nearness}_records']:.0f} {nearness} verdicts on fit, "
+        f"{errors[f'{nearness}_right']:.0%} were right."
     )
 
 
@@ -129,7 +151,7 @@ def summary(report: ReportData) -> str:
             str(index),
             *sizes,
             f"{ipu.peak_tile_bytes / report.tile_bytes:.0%}",
-            f"{ipu.cycles:,}",
+            rounded(ipu.cycles),
         ]
 
     slowest = sorted(report.layers, key=lambda layer: -layer.cycles)[:_SLOWEST_SHOWN]
@@ -138,7 +160,7 @@ def summary(report: ReportData) -> str:
             _printable(x.name) + (" (backward)" if x.phase == "backward" else ""),
             _printable(x.op_type),
             str(x.ipu),
-            *(f"{n:,}" for n in (x.compute_cycles, x.exchange_cycles, x.sync_cycles)),
+            *map(rounded, (x.compute_cycles, x.exchange_cycles, x.sync_cycles)),
         ]
         for x in slowest
     ]
