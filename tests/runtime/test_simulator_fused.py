@@ -266,3 +266,15 @@ def test_a_product_that_is_returned_in_another_shape(shape, fused, transposed):
         s=np.array(shape),
     )
     assert checked_operators(source, {"x": normal(6, 4)})["FusedMatMul"] == fused
+
+
+@pytest.mark.parametrize(("kept", "clamps"), [(0, 0), (0.3, 1)])
+def test_a_half_sum_with_a_mask_is_rounded_unless_it_is_exact(kept, clamps):
+    mask = np.where(np.tri(6), kept, -np.inf).astype(np.float32)
+    text = "g (float[2, 6, 6] x) => (y) { scores = Add(x, mask) y = Softmax(scores) }"
+    source, feeds = parse(text, mask=mask), {"x": 30 * normal(2, 6, 6)}
+    (got,), operators = run(source, feeds, precision="fp16")
+    with mock.patch.object(session.Tripwire, "saturated", session.Watch.saturated):
+        (wanted,), _ = run(source, feeds, precision="fp16")
+    assert operators["Clip"] == clamps
+    assert_close(got, wanted, 0)

@@ -43,6 +43,12 @@ def can_overflow(node: ir.Node) -> bool:
     return node.op_type not in _NEVER_OVERFLOW
 
 
+def adds_zeros_and_infinities(node: ir.Node) -> bool:
+    """As a causal mask does. Such a sum is exact, so it needs neither rounding nor saturating."""
+    masks = [constant(value) for value in operands(node)] if node.op_type == "Add" else []
+    return any(data is not None and np.isin(unrepeated(data), (0, -np.inf)).all() for data in masks)
+
+
 def _bound(value: ir.Value) -> float:
     """A magnitude that the value does not pass, as far as its own node shows."""
     if (data := constant(value)) is not None:

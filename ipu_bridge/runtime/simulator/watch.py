@@ -21,7 +21,12 @@ from ipu_bridge.dialect.marks import Origin
 from ipu_bridge.dialect.standard import StandardGraph
 from ipu_bridge.dialect.values import dtype, origins
 from ipu_bridge.runtime.simulator.flattening import is_flattened
-from ipu_bridge.runtime.simulator.overflow import ROUNDING_MARGIN, masking_nodes, spreading_reader
+from ipu_bridge.runtime.simulator.overflow import (
+    ROUNDING_MARGIN,
+    adds_zeros_and_infinities,
+    masking_nodes,
+    spreading_reader,
+)
 
 _SATURATES = (
     "%s %r saturated: it reached %.6g, and half precision stops at ±65504, so results may be "
@@ -214,7 +219,8 @@ class Tripwire(Watch):
         self, node: ir.Node, name: str, truly_infinite: TrulyInfinite, is_step: bool = False
     ) -> str:
         if node in self._harmless:
-            return self.clamped(name, truly_infinite)
+            is_exact = adds_zeros_and_infinities(node)
+            return name if is_exact else self.clamped(name, truly_infinite)
         name = self.rounded(name)
         if is_step and node.op_type not in _STEPS_SPREAD_INFINITY:
             self._must_be_finite(name)
