@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import onnx_ir as ir
 import onnxruntime as ort
 from harness import Case, best_seconds, case_parser, chosen_cases, print_mean
 from llama import llama_case
@@ -22,7 +23,8 @@ from llama import llama_case
 import ipu_bridge
 from ipu_bridge.dialect import standard
 from ipu_bridge.runtime.simulator import graph, session
-from ipu_bridge.runtime.simulator.watch import Rounding, Tripwire, Watch
+from ipu_bridge.runtime.simulator.overflow import adds_zeros_and_infinities
+from ipu_bridge.runtime.simulator.watch import Tripwire, TrulyInfinite, Watch
 
 RATIOS = [
     ("fp32", "ONNX Runtime"),
@@ -33,7 +35,10 @@ RATIOS = [
 
 
 class Unwatched(Tripwire):
-    saturated = Rounding.saturated
+    def saturated(
+        self, node: ir.Node, name: str, truly_infinite: TrulyInfinite, is_step: bool = False
+    ) -> str:
+        return name if adds_zeros_and_infinities(node) else self.clamped(name, truly_infinite)
 
 
 class ByLayer(Tripwire):

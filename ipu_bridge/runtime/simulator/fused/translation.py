@@ -16,8 +16,8 @@ from ipu_bridge.dialect.values import dtype
 from ipu_bridge.executable.executable import Segment
 from ipu_bridge.runtime.simulator.fused.affine import convolution_of_scaled, scale_and_shift
 from ipu_bridge.runtime.simulator.fused.attention import attention
-from ipu_bridge.runtime.simulator.fused.products import product_as_output, products_by_part
 from ipu_bridge.runtime.simulator.fused.matching import Names
+from ipu_bridge.runtime.simulator.fused.products import product_as_output, products_by_part
 from ipu_bridge.runtime.simulator.fused.rms_norm import rms_norm
 from ipu_bridge.runtime.simulator.fused.rotary import rotary
 from ipu_bridge.runtime.simulator.translation import Translation
