@@ -165,5 +165,6 @@ def _report(data: Json) -> Report:
         chosen=dict(data.get("chosen", {})),
         device_segments=data["device_segments"],
         io_tiles=data.get("io_tiles", 0),
+        model_kind=data.get("model_kind"),
         large_streams=tuple(TensorEstimate(**row) for row in data.get("large_streams", ())),
     )
