@@ -23,7 +23,7 @@ VARIANTS = [
     {},
     {"precision": "fp16"},
     {"weights": "int8"},
-    {"precision": "fp16", "weights": "int4"},
+    {"precision": "fp16", "weights": "int8"},
 ]
 TOKENS = {"input_ids": (2, 16)}
 SIZES = {"vocab_size": 300, "hidden_size": 64, "num_attention_heads": 4, "use_cache": False}
@@ -169,7 +169,14 @@ SHAPES = {"input_shapes": {"x": (4, 3, 8, 8)}}
 
 
 @pytest.mark.parametrize(
-    "options", [*VARIANTS, {"num_ipus": 2}, {"optimize": "throughput"}], ids=str
+    "options",
+    [
+        *VARIANTS,
+        {"precision": "fp16", "weights": "int4"},
+        {"num_ipus": 2},
+        {"optimize": "throughput"},
+    ],
+    ids=str,
 )
 def test_onnx_without_its_external_data_is_planned_as_it_is_compiled(stripped, options):
     wanted = ipu_bridge.compile(layers(), **SHAPES, **options).report()

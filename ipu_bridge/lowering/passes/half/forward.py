@@ -46,6 +46,7 @@ from ipu_bridge.lowering.passes.half.estimates import (
 
 _SUMS = operators_with(Numerics.SUMS)
 _LAYERS = PRODUCTS | operators_with(KernelKind.NORMALIZATION) | operators_with(KernelKind.RECURRENT)
+_MOST_LEVELS = 256  # of a quantised weight, on either side of zero
 _MOST_COORDINATES = 4  # a product with so few terms transforms points, and is no layer
 
 
@@ -114,6 +115,10 @@ class Estimates:
                 return arithmetic.add(x, given[1].negated())
             case "Mul" if is_square(node):
                 return arithmetic.power(x, 2)
+            case "Mul" if x.is_whole and x.peak <= _MOST_LEVELS and is_absent(node.inputs[1]):
+                # Levels times a scale without data are a weight, which is taken to be within 1.
+                step = 1 / max(x.peak, 1)
+                return arithmetic.multiply(x, Estimate(-step, step, step, stage=Stage.CONSTANT))
             case "Mul":
                 return arithmetic.multiply(x, given[1], node.outputs[0] in self._terms)
             case "Div":
