@@ -1,7 +1,8 @@
 """Passes that give the device less work for the same result. Training graphs get none of them.
 
 A pass that makes a weight decides from weights and structure alone, never from the number of rows
-or positions, so that the graphs for several shapes still share it.
+or positions, so that the graphs for several shapes still share it. The one exception is that
+products with very large results stay apart, since fitting on the device matters more.
 """
 
 from ipu_bridge.lowering.passes.savings.division import multiply_by_reciprocals
