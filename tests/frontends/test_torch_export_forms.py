@@ -91,3 +91,23 @@ def test_halves_are_drawn_from_their_distributions():
         assert drawn.dtype == "float16"
         assert drawn.mean(dtype=float) == pytest.approx(2, abs=0.02)
         assert drawn.std(dtype=float) == pytest.approx(12**-0.5, abs=0.02)
+
+
+class BiasedAttention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bias = torch.nn.Parameter(torch.linspace(-2, 2, 50).reshape(1, 2, 5, 5).sin())
+        self.layer = torch.nn.MultiheadAttention(4, 2, batch_first=True)
+
+    def forward(self, x):
+        heads = x.view(3, 5, 2, 2).transpose(1, 2)
+        mixed = functional.scaled_dot_product_attention(heads, heads, heads, self.bias * 2)
+        y = mixed.transpose(1, 2).contiguous().view(3, 5, 4)
+        return y + self.layer(x, x, x, attn_mask=self.bias[0, 0] * 2, need_weights=False)[0]
+
+
+def test_attention_takes_a_learnt_bias():
+    torch.manual_seed(0)
+    net, x = BiasedAttention().eval(), X.reshape(3, 5, 4)
+    (got,) = ipu_bridge.compile(net, example_inputs=[x]).run({"x": x}).values()
+    torch.testing.assert_close(torch.as_tensor(got), net(x), rtol=1e-4, atol=1e-5)

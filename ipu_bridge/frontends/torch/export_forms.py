@@ -117,6 +117,29 @@ def _rrelu(
     return functional.leaky_relu(input, (lower + upper) / 2, inplace)
 
 
+@_form_of(functional.scaled_dot_product_attention)
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    """Pins the result's layout under a learnt mask, as T5 and Swin have.
+
+    The exporter's passes pick different kernels for it, and a `view` fits only one of them.
+    """
+    mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+    if mask is None or not mask.requires_grad:
+        return NotImplemented
+    result = functional.scaled_dot_product_attention(*args, **kwargs)
+    return result.clone(memory_format=torch.contiguous_format)
+
+
+@_form_of(functional.multi_head_attention_forward)
+def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    """No form reaches the attention inside it. Asked for weights, it uses plain products."""
+    mask = kwargs.get("attn_mask")
+    if mask is None or not mask.requires_grad or kwargs.get("need_weights", True):
+        return NotImplemented
+    result, _ = functional.multi_head_attention_forward(*args, **{**kwargs, "need_weights": True})
+    return result, None
+
+
 @_form_of(torch.cumprod, Tensor.cumprod)
 def _cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     """Each round doubles the number of factors that a position has."""

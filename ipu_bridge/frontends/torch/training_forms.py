@@ -135,16 +135,6 @@ def _embedding(
     return torch.where(is_padding.unsqueeze(-1), _detached(rows), rows)
 
 
-def _attention(*args: Any, **kwargs: Any) -> Tensor:
-    """Pins the result's layout under a trained mask, as T5 has.
-
-    The exporter's passes pick different kernels for it, and a `view` fits only one of them.
-    """
-    result = functional.scaled_dot_product_attention(*args, **kwargs)
-    mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
-    return result.clone(memory_format=torch.contiguous_format) if has_gradient(mask) else result
-
-
 def _layer_by_layer(rnn: Callable[..., Any]) -> Callable[..., Any]:
     """The export of a plain RNN leaves out the dropout between its layers."""
 
@@ -197,7 +187,6 @@ def _alpha_dropout(by_channel: bool) -> Callable[..., Tensor]:
 
 _FORMS: dict[Any, Callable[..., Any]] = {
     Tensor.data.__get__: lambda x: x.detach(),  # the export loses track of `.data`
-    functional.scaled_dot_product_attention: _attention,
     functional.instance_norm: _instance_norm,
     functional.embedding: _embedding,
     torch.rnn_tanh: _layer_by_layer(torch.rnn_tanh),
