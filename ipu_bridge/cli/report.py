@@ -36,6 +36,8 @@ def run(arguments: argparse.Namespace) -> None:
         return
     if arguments.prompt_length is not None:
         raise OptionError("--prompt-length is for a file that `generate -o` saved.")
+    if arguments.max_batch and arguments.optimize:
+        raise OptionError("--max-batch and --optimize both choose the batch. Give one of them.")
     found = {}
     if opening.is_executable(arguments.model) and not arguments.max_batch:
         executable, _ = opening.executable(arguments, arguments.model)

@@ -199,12 +199,9 @@ def test_joining_never_stores_a_weight_twice(rest, count):
     assert weight_bytes(compiled) < 3.1 * 64 * 64 * 4
 
 
-@pytest.mark.parametrize(("rows", "products"), [(64, 1), (2**14, 2)])
-def test_large_results_are_not_made_to_live_together(rows, products):
-    body = "a = MatMul(x, v) b = MatMul(x, w) y = ReduceMax(a) z = ReduceMax(b)"
-    weights = {"v": normal(2, 512), "w": normal(2, 512, seed=1)}
-    model = parse(f"g (float[{rows}, 2] x) => (y, z) {{ {body} }}", **weights)
-    assert work(assert_matches(model, {"x": normal(rows, 2)}))["Gemm"] == products
+def test_results_that_meet_only_after_another_layer_are_not_made_to_live_together():
+    body = "a = MatMul(x, u) b = MatMul(x, v) r = Relu(b) c = MatMul(r, w) y = Add(a, c)"
+    assert work(products(body))["Gemm"] == 3
 
 
 def test_a_product_is_not_moved_past_another_layer():

@@ -75,10 +75,9 @@ def test_the_schedule_finishes_one_wide_branch_before_it_starts_the_next():
     widen = " ".join(f"a{i} = MatMul(x, w{i})" for i in range(4))
     narrow = " ".join(f"b{i} = ReduceMax(a{i})" for i in range(4))
     weights = {f"w{i}": normal(2, 512, seed=i) for i in range(4)}
-    rows = 2**14  # too many for the products to be joined
-    model = parse(f"g (float[{rows}, 2] x) => (b0, b1, b2, b3) {{ {widen} {narrow} }}", **weights)
-    compiled = assert_matches(model, {"x": normal(rows, 2)})
-    assert compiled.report().ipus[0].activation_bytes < 1.1 * rows * 512 * 4
+    model = parse(f"g (float[64, 2] x) => (b0, b1, b2, b3) {{ {widen} {narrow} }}", **weights)
+    compiled = assert_matches(model, {"x": normal(64, 2)})
+    assert compiled.report().ipus[0].activation_bytes < 1.1 * 64 * 512 * 4
 
 
 def test_auto_takes_the_fewest_ipus_that_fit(small_ipus, caplog):
@@ -211,6 +210,8 @@ def test_max_batch_is_the_edge_of_fitting(tmp_path, capsys):
     )
     printed = json.loads(capsys.readouterr().out)
     assert printed["estimate"] and printed["fits"]
+    assert main(["report", str(tmp_path / "m.onnx"), "--max-batch", "--optimize=latency"]) == 2
+    assert "both choose the batch" in capsys.readouterr().err
     for batch, fits in ((printed["max_batch"], True), (printed["max_batch"] + 1, False)):
         shapes = {"h0": (batch, 512)}
         assert report(model, input_shapes=shapes, num_ipus=1, target="mk1").fits is fits

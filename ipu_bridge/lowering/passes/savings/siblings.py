@@ -7,6 +7,7 @@ is computed in the dtype that it would have had alone.
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
@@ -28,8 +29,7 @@ from ipu_bridge.lowering.passes.savings.readers import Readers
 
 # A larger product gains little, and is harder to place on an IPU.
 _MOST_WEIGHTS = 2**23
-# Joined results are alive together, so large ones could keep a model from fitting.
-_MOST_RESULTS = 2**23
+_MOST_FOLLOWERS = 128  # attention, with its norms, rotation and cache, has far fewer nodes
 
 
 def join_sibling_products(graph: ir.Graph, split_at: Collection[str]) -> None:
@@ -54,7 +54,7 @@ def _runs(graph: ir.Graph, split_at: Collection[str]) -> Iterator[list[ir.Node]]
     cuts = set(split_at)
     for node in graph:
         names = {origin.name for origin in origins(node)}.union(*map(source_names, node.outputs))
-        is_layer = node.op_type in PRODUCTS and operands(node)[1].const_value is not None
+        is_layer = _is_layer(node)
         if cuts & names or (is_layer and not _extends(run, node)):
             yield run
             run = []
@@ -78,8 +78,25 @@ def _extends(run: Sequence[ir.Node], node: ir.Node) -> bool:
         and node.inputs[0] is run[0].inputs[0]
         and _is_transposed(node) == _is_transposed(run[0])
         and sum(math.prod(dims(operands(n)[1])) for n in (*run, node)) <= _MOST_WEIGHTS
-        and sum(math.prod(dims(n.outputs[0])) for n in (*run, node)) <= _MOST_RESULTS
+        # Joined results are alive together, which costs little only if they meet anyway.
+        and not _followers(node).isdisjoint(_followers(run[0]))
     )
+
+
+def _followers(product: ir.Node) -> set[ir.Node]:
+    """The nodes that its result reaches before another layer."""
+    found: set[ir.Node] = set()
+    waiting = deque([product])
+    while waiting and len(found) < _MOST_FOLLOWERS:
+        for node in waiting.popleft().successors():
+            if node not in found and not _is_layer(node):
+                found.add(node)
+                waiting.append(node)
+    return found
+
+
+def _is_layer(node: ir.Node) -> bool:
+    return node.op_type in PRODUCTS and operands(node)[1].const_value is not None
 
 
 def _is_transposed(node: ir.Node) -> bool:
