@@ -10,8 +10,12 @@ BUILD_INPUTS := pyproject.toml setup.py $(shell find csrc -type f)
 demo: $(VENV)/.installed-demo
 	$(BIN)/python examples/classify_digits.py
 
+# Many tests start a Python of their own, which the bytecode spares a second. There is a worker for
+# each core already, so more threads would only wait for each other.
 test: $(VENV)/.installed-test $(PADDLE2)/.installed
-	PADDLE2_PYTHON=$(abspath $(PADDLE2))/bin/python $(BIN)/python -m pytest -q -n auto $(TEST_FLAGS)
+	$(BIN)/python -m compileall -q ipu_bridge
+	OMP_NUM_THREADS=1 PADDLE2_PYTHON=$(abspath $(PADDLE2))/bin/python \
+		$(BIN)/python -m pytest -q -n auto $(TEST_FLAGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ if __name__ == "__main__":
     worker = multiprocessing.get_context("spawn").Process(target=print, args=(SGD,))
     worker.start()
     worker.join()
-    print(sys.argv[1:], int(popart.RecomputationType.Pipeline), sys.flags.optimize)
+    print(sys.argv[1:], int(popart.RecomputationType.Pipeline), sys.flags.bytes_warning)
     sys.exit(3)
 else:
     import poptorch.enums
@@ -27,7 +27,7 @@ def run(*arguments):
 
 def test_a_script_and_its_workers_import_ours(tmp_path):
     (tmp_path / "a.py").write_text(WITH_A_WORKER)
-    done = run("-Om", "ipu_bridge.compat", tmp_path / "a.py", "--help", "x")
+    done = run("-bm", "ipu_bridge.compat", tmp_path / "a.py", "--help", "x")
     assert done.stdout.splitlines() == [
         "ipu_bridge.compat.poptorch.enums",
         "<class 'ipu_bridge.compat.poptorch.optim.SGD'>",

@@ -1,12 +1,14 @@
 """Save a family's cases as Paddle programs, with the results that Paddle itself computes.
 
-    python -m tests.frontends.paddle.export_cases FAMILY FOLDER
+    echo FAMILY FOLDER | python -m tests.frontends.paddle.export_cases
 
+It answers each line with an exit status, so that all families share one import of Paddle.
 Under Paddle 3 this writes PIR, and under Paddle 2 the legacy format. It does not import
 ipu_bridge. PADDLE_CASES, a regular expression, selects cases by name.
 """
 
 import importlib
+import multiprocessing
 import os
 import re
 import sys
@@ -62,7 +64,8 @@ def randomize(program, seed):
             tensor.set(after.astype(before.dtype), paddle.CPUPlace())
 
 
-def main(family, root):
+def export_family(family, root):
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the answers have standard output
     warnings.simplefilter("ignore")
     paddle.enable_static()
     importlib.import_module(f"tests.frontends.paddle.cases.{family}")
@@ -80,4 +83,11 @@ def main(family, root):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    for line in iter(sys.stdin.readline, ""):
+        # A process for each family keeps their cases, and any crash of Paddle, apart.
+        child = multiprocessing.get_context("fork").Process(
+            target=export_family, args=line.rstrip("\n").split(" ", 1)
+        )
+        child.start()
+        child.join()
+        print(child.exitcode, flush=True)

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 import onnx
@@ -54,15 +55,26 @@ def operator_types(block):
             yield from operator_types(inner)
 
 
-@pytest.mark.uses_host
-@pytest.mark.parametrize("family", FAMILIES)
-def test_family(family, tmp_path):
+@pytest.fixture(scope="module")
+def exporters():
+    """By format. What they log goes to the report of the test that fails."""
     if not importlib.util.find_spec("paddle") or "PADDLE2_PYTHON" not in os.environ:
         pytest.skip("needs Paddle 3, and Paddle 2 at PADDLE2_PYTHON")
-    for form, python in (("pir", sys.executable), ("legacy", os.environ["PADDLE2_PYTHON"])):
-        command = [python, "-m", "tests.frontends.paddle.export_cases", family, tmp_path / form]
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr[-3000:]
+
+    def start(python):
+        command = [python, "-m", "tests.frontends.paddle.export_cases"]
+        return subprocess.Popen(command, cwd=ROOT, stdin=PIPE, stdout=PIPE, text=True)
+
+    with start(sys.executable) as pir, start(os.environ["PADDLE2_PYTHON"]) as legacy:
+        yield {"pir": pir, "legacy": legacy}
+
+
+@pytest.mark.uses_host
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(family, exporters, tmp_path):
+    for form, exporter in exporters.items():
+        print(family, tmp_path / form, file=exporter.stdin, flush=True)
+    assert [exporter.stdout.readline() for exporter in exporters.values()] == ["0\n", "0\n"]
 
     failures = []
     for folder in sorted(tmp_path.glob("*/*")):
