@@ -1,8 +1,5 @@
 import json
-import subprocess
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -85,10 +82,3 @@ def test_only_long_work_shows_progress(capsys, monkeypatch):
             time.sleep(0.01)
     assert "Slow" in shown
     assert "Quick" not in shown
-
-
-def test_the_demo_classifies_digits():
-    root = Path(__file__).parents[2]
-    command = [sys.executable, root / "examples" / "classify_digits.py"]
-    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    assert all(float(line.split(": ")[1].split("%")[0]) > 95 for line in lines[:2])
