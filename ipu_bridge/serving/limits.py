@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -44,6 +45,14 @@ class Limits:
         number("max_wait_ms", self.max_wait_ms, 0, 60_000)
         number("body_timeout", self.body_timeout, 0.001, 3600)
 
+    def check_answer(self, size: int, subject: str) -> None:
+        if size > self.max_answer_bytes:
+            raise Rejection(
+                413,
+                f"{subject} take {size:,} bytes; the limit is {self.max_answer_bytes:,}. Send "
+                "fewer rows, and ask for binary data.",
+            )
+
 
 class Allowance:
     """The bytes that all requests together hold."""
@@ -54,6 +63,15 @@ class Allowance:
     def check(self, more: int = 0) -> None:
         if self.held + more > self._limit:
             raise Rejection(503, "The server holds too many requests. Try again.")
+
+    @contextlib.contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        self.check(size)
+        self.held += size
+        try:
+            yield
+        finally:
+            self.held -= size
 
 
 class ShapeBudget:
