@@ -23,7 +23,7 @@ import onnx
 from harness import Case, best_seconds, cases_from_command_line
 
 import ipu_bridge
-from ipu_bridge.serving import protocol
+from ipu_bridge.serving.http import messages as protocol
 
 BATCH, CLIENTS, REQUESTS = 16, 48, 960
 # The command itself, with one more route in front of its own.

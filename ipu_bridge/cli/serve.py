@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import asyncio
 import ipaddress
 import json
 import os
@@ -19,6 +20,7 @@ from ipu_bridge.cli import flags, opening
 from ipu_bridge.cli.progress import progress
 from ipu_bridge.errors import FileError, OptionError
 from ipu_bridge.serving.limits import Limits
+from ipu_bridge.serving.listening import Listener, Tls, listen
 
 _TOKEN_VARIABLE = "IPU_BRIDGE_TOKEN"
 _LIMITS = {
@@ -51,10 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     try:
-        from ipu_bridge.serving import server
-        from ipu_bridge.serving.app import application
         from ipu_bridge.serving.endpoint import Endpoint
+        from ipu_bridge.serving.http.listener import HttpListener, bound_socket
+        from ipu_bridge.serving.http.routes import routes
         from ipu_bridge.serving.metrics import Metrics
+        from ipu_bridge.serving.service import Service
     except ModuleNotFoundError as error:
         raise OptionError(f"Serving needs ipu_bridge's `serve` extra: {error}.") from None
 
@@ -62,6 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     paths, token = _by_name(arguments.models), _token(arguments.token_file)
     if arguments.tls_key and not arguments.tls_cert:
         raise OptionError("--tls-key needs --tls-cert.")
+    tls = Tls(arguments.tls_cert, arguments.tls_key) if arguments.tls_cert else None
     metrics, endpoints = Metrics(), {}
     only_executables = all(map(opening.is_executable, paths.values()))
     if arguments.precision == "auto" and not only_executables:
@@ -69,7 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
             "--precision auto needs sample inputs. Give them to `ipu-bridge compile`, and "
             "serve the .ipub that it writes."
         )
-    with server.bound_socket(arguments.host, whole("--port", arguments.port, 0, 65535)) as bound:
+    with bound_socket(arguments.host, whole("--port", arguments.port, 0, 65535)) as bound:
         for name, path in paths.items():
             with progress(f"Loading {name}"):
                 executable, build = opening.executable(arguments, path, only_executables)
@@ -79,19 +83,18 @@ def run(arguments: argparse.Namespace) -> None:
         if not token and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
             print("No token is set, so anyone who can reach this port can use it.", file=sys.stderr)
 
-        def on_ready(url: str) -> None:
-            line = f"Serving {', '.join(endpoints)} at {url}"
+        def on_ready(urls: list[str]) -> None:
+            line = f"Serving {', '.join(endpoints)} at {' and '.join(urls)}"
             print(
-                json.dumps({"url": url, "models": list(endpoints)}) if arguments.json else line,
+                json.dumps({"url": urls[0], "models": list(endpoints)}) if arguments.json else line,
                 flush=True,
             )
 
-        app = application(endpoints, limits, metrics, token)
-        server.serve(
-            app, bound, arguments.tls_cert, arguments.tls_key, limits.body_timeout, on_ready
-        )
+        service = Service(endpoints, {}, limits, metrics, token)
+        listeners: list[Listener] = [HttpListener(service, bound, tls, routes(service))]
+        asyncio.run(listen(listeners, on_ready))
     for endpoint in endpoints.values():
-        endpoint.model.close()
+        endpoint.close()
 
 
 def _by_name(models: Sequence[str]) -> dict[str, str]:

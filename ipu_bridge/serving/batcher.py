@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +17,6 @@ from ipu_bridge.errors import InputError, StoppedOnData
 from ipu_bridge.serving.limits import Limits, Rejection
 
 Tensors = Mapping[str, Array]
-# A run this short is made on the event loop: the trip to a thread and back would cost more.
-_QUICK_SECONDS = 250e-6
 
 
 class _Job(NamedTuple):
@@ -51,16 +48,10 @@ class Batcher:
         self._worker: asyncio.Task[None] | None = None
         self._arrived = asyncio.Event()
         self._is_crowded = False
-        self._quick: set[object] = set()  # kinds of job
 
     async def submit(self, inputs: Tensors, is_abandoned: Callable[[], bool] = bool) -> Tensors:
         skip = bool(self._step_rows)
         kind = tuple([x.shape[skip:] for x in inputs.values()])
-        is_idle = self._worker is None or self._worker.done()
-        if is_idle and not skip and kind in self._quick and not is_abandoned():  # nothing to join
-            start, results = time.perf_counter(), self._run(inputs)
-            self._ran(kind, 1, start)
-            return results
         if len(self.waiting) >= self._limits.max_queue:
             self.waiting = deque(filter(_is_awaited, self.waiting))
         if len(self.waiting) >= self._limits.max_queue:
@@ -73,7 +64,7 @@ class Batcher:
         job = _Job(inputs, rows, kind, deadline, is_abandoned, loop.create_future())
         self.waiting.append(job)
         self._arrived.set()
-        if is_idle:
+        if self._worker is None or self._worker.done():
             self._worker = loop.create_task(self._work())
         return await job.answer
 
@@ -83,12 +74,9 @@ class Batcher:
                 await self._until_full()
             if not (jobs := [*filter(_is_awaited, self._take())]):
                 continue
-            if jobs[0].kind in self._quick and jobs[0].rows <= (self._step_rows or 1):
-                outcomes = self._outcomes(jobs)
-            else:
-                outcomes = await asyncio.get_running_loop().run_in_executor(
-                    self._thread, self._outcomes, jobs
-                )
+            outcomes = await asyncio.get_running_loop().run_in_executor(
+                self._thread, self._outcomes, jobs
+            )
             self._is_crowded = self._step_rows > 0 and len(jobs) + len(self.waiting) > 1
             for job, outcome in zip(jobs, outcomes, strict=True):
                 if job.answer.done():
@@ -123,20 +111,14 @@ class Batcher:
         return jobs
 
     def _outcomes(self, jobs: Sequence[_Job]) -> list[Tensors | Exception]:
-        start = time.perf_counter()
         try:
             results = self._joined(jobs)
         except (InputError, StoppedOnData) as error:  # one request's values must not fail the rest
             return [error] if len(jobs) == 1 else [self._outcomes([job])[0] for job in jobs]
         except Exception as error:
             return [error] * len(jobs)
-        self._ran(jobs[0].kind, len(jobs), start)
+        self._on_batch(len(jobs))
         return [*results]
-
-    def _ran(self, kind: object, count: int, start: float) -> None:
-        is_quick = time.perf_counter() - start < _QUICK_SECONDS
-        (self._quick.add if is_quick else self._quick.discard)(kind)
-        self._on_batch(count)
 
     def _joined(self, jobs: Sequence[_Job]) -> list[Tensors]:
         if len(jobs) == 1:

@@ -24,7 +24,7 @@ from ipu_bridge.errors import (
 from ipu_bridge.interface.batching import Batching
 from ipu_bridge.interface.calling import Callee
 from ipu_bridge.interface.signature import Signature, TensorSpec
-from ipu_bridge.serving import protocol
+from ipu_bridge.serving.http import messages
 
 _KEPT_CONNECTIONS = 32
 
@@ -110,7 +110,7 @@ class RemoteModel(Callee):
         shapes = tuple(array.shape for array in inputs.values())
         self._batching.micro_batch_shapes(shapes)
         fields = {"parameters": {"binary_data_output": True}}
-        response = self._request("POST", "/infer", *protocol.pack(fields, "inputs", inputs, inputs))
+        response = self._request("POST", "/infer", *messages.pack(fields, "inputs", inputs, inputs))
         rows = shapes[0][0] if self._batching.step_rows else None
         # Sources often declare their outputs wrongly, and a local model does not hold them to it.
         expected = {
@@ -120,8 +120,8 @@ class RemoteModel(Callee):
             for spec in self._signature.outputs
         }
         try:
-            length = response.headers.get(protocol.JSON_LENGTH_HEADER)
-            _, results = protocol.unpack(response.data, length, "outputs", expected)
+            length = response.headers.get(messages.JSON_LENGTH_HEADER)
+            _, results = messages.unpack(response.data, length, "outputs", expected)
         except InputError as error:
             raise RemoteError(f"The answer from {self._url} is wrong. {error}") from None
         return [results[name].copy() for name in self._output_names]  # writable, like local ones
@@ -172,7 +172,7 @@ def _described(metadata: Mapping[str, Any]) -> tuple[Signature, Batching, bool]:
             TensorSpec(
                 e["name"],
                 tuple(None if n < 0 else n for n in e["shape"]),
-                protocol.DTYPES[e["datatype"]],
+                messages.DTYPES[e["datatype"]],
             )
             for e in metadata[side]
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import aiohttp
 import numpy as np
 import pytest
 
@@ -10,10 +11,12 @@ from ipu_bridge import SGD, DeviceError, OptionError, Trainer
 from ipu_bridge.cli import main
 from ipu_bridge.executable import archive
 from ipu_bridge.runtime import devices
-from ipu_bridge.serving.app import application
 from ipu_bridge.serving.endpoint import Endpoint
+from ipu_bridge.serving.http.listener import HttpListener, bound_socket
+from ipu_bridge.serving.http.routes import routes
 from ipu_bridge.serving.limits import Limits
 from ipu_bridge.serving.metrics import Metrics
+from ipu_bridge.serving.service import Service
 from tests.popart_double import backend
 from tests.popart_double.backend import Device, NeedsIpuReset, NeedsPartitionReset, Unrecoverable
 from tests.support import assert_close, normal, parse
@@ -210,15 +213,15 @@ class TestFaults:
         ipu_bridge.compile(net()).save(tmp_path / "m.ipub")
         limits, metrics, executable = Limits(), Metrics(), archive.load(tmp_path / "m.ipub")
         endpoint = Endpoint("m", executable, None, devices.choose("ipu"), limits, metrics)
-        app = application({"m": endpoint}, limits, metrics, None)
+        service = Service({"m": endpoint}, {}, limits, metrics, None)
 
         async def probe():
-            sent = asyncio.Queue()
-            for route in ("health/live", "health/ready", "models/m/ready"):
-                scope = {"type": "http", "method": "GET", "path": f"/v2/{route}", "headers": []}
-                await app(scope, asyncio.Queue().get, sent.put)
-            messages = [sent.get_nowait() for _ in range(sent.qsize())]
-            return [message["status"] for message in messages if "status" in message]
+            listener = HttpListener(service, bound_socket("127.0.0.1", 0), None, routes(service))
+            async with aiohttp.ClientSession(await listener.start()) as client:
+                paths = ("health/live", "health/ready", "models/m/ready")
+                statuses = [(await client.get(f"/v2/{path}")).status for path in paths]
+            await listener.stop()
+            return statuses
 
         assert pod.devices[0].attached
         assert asyncio.run(probe()) == [200, 200, 200]

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import ipu_bridge
-from ipu_bridge.serving import protocol
 from ipu_bridge.serving.batcher import Batcher
+from ipu_bridge.serving.http import messages as protocol
 from ipu_bridge.serving.limits import Limits, Rejection
 from tests.serving.running import serving
 from tests.support import parse

@@ -17,7 +17,7 @@ from tritonclient.utils import InferenceServerException
 import ipu_bridge
 from ipu_bridge.cli import main
 from ipu_bridge.interface.signature import TensorSpec
-from ipu_bridge.serving import protocol
+from ipu_bridge.serving.http import messages as protocol
 from tests.serving.running import serving
 from tests.support import assert_close, normal, parse
 

@@ -5,7 +5,6 @@ Both sides check what they receive against the model's signature with the same c
 
 from __future__ import annotations
 
-import functools
 import json
 import math
 import reprlib
@@ -18,7 +17,6 @@ from ipu_bridge.base.dtypes import BF16, BOOL, Array, DType
 from ipu_bridge.errors import InputError
 from ipu_bridge.interface.signature import TensorSpec
 
-Layout = tuple[tuple[str, DType, tuple[int, ...]], ...]  # in the message's order
 JSON_LENGTH_HEADER = "inference-header-content-length"
 DTYPES: dict[str, DType] = {
     "BOOL": BOOL,
@@ -49,34 +47,20 @@ def pack(
     fields: Mapping[str, Any], side: str, tensors: Mapping[str, Array], binary: Container[str]
 ) -> tuple[bytes, dict[str, str]]:
     """A message's body and headers. `side` is "inputs" or "outputs"."""
-    blobs = [array.tobytes() for name, array in tensors.items() if name in binary]
-    entries = [
-        _binary_entry(name, array.dtype, array.shape)
-        if name in binary
-        else json.dumps(_entry(name, array.dtype, array.shape) | {"data": array.ravel().tolist()})
-        for name, array in tensors.items()
-    ]
-    others = "".join([_field(*item) for item in fields.items()])
-    text = f'{{{others}"{side}": [{", ".join(entries)}]}}'.encode()
+    blobs = {name: array.tobytes() for name, array in tensors.items() if name in binary}
+    entries = [_entry(name, array, blobs.get(name)) for name, array in tensors.items()]
+    text = json.dumps({**fields, side: entries}).encode()
     if not blobs:
         return text, {"content-type": "application/json"}
     headers = {"content-type": "application/octet-stream", JSON_LENGTH_HEADER: str(len(text))}
-    return b"".join([text, *blobs]), headers
+    return b"".join([text, *blobs.values()]), headers
 
 
-def _field(name: str, value: Any) -> str:
-    """Most are strings, for which `json.dumps` has a short cut that it lacks for a dict."""
-    return f'"{name}": {json.dumps(value)}, '
-
-
-def _entry(name: str, element: DType, shape: tuple[int, ...]) -> dict[str, Any]:
-    return {"name": name, "datatype": DATATYPES[element], "shape": shape}
-
-
-@functools.lru_cache(256)
-def _binary_entry(name: str, element: DType, shape: tuple[int, ...]) -> str:
-    size = {"binary_data_size": math.prod(shape) * element.itemsize}
-    return json.dumps(_entry(name, element, shape) | {"parameters": size})
+def _entry(name: str, array: Array, blob: bytes | None) -> dict[str, Any]:
+    entry = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+    if blob is None:
+        return {**entry, "data": array.ravel().tolist()}
+    return {**entry, "parameters": {"binary_data_size": len(blob)}}
 
 
 def unpack(
@@ -107,15 +91,6 @@ def unpack(
             f"{len(body) - offset} bytes follow the data of the {side} {list(tensors)}."
         )
     return message, tensors
-
-
-def unpack_like(body: bytes, offset: int, layout: Layout) -> dict[str, Array]:
-    """The binary tensors of a message with the same JSON and length as one already unpacked."""
-    tensors = {}
-    for name, element, shape in layout:
-        tensors[name] = array = _from_bytes(body, offset, element, shape)
-        offset += array.nbytes
-    return tensors
 
 
 def json_weight(body: bytes, json_length: str | None) -> int:

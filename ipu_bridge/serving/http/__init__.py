@@ -1,0 +1,1 @@
+"""Serving over HTTP, and calling a model that is served so."""
