@@ -15,7 +15,7 @@ RUN micromamba create --yes --prefix /opt/ipu-bridge --channel conda-forge pytho
 COPY . /source
 COPY docker/with-sdk /usr/local/bin/with-sdk
 # The import fails the build if the driver was skipped, or does not link.
-RUN with-sdk /opt/ipu-bridge/bin/pip install --no-cache-dir "/source[serve,mpi]" \
+RUN with-sdk /opt/ipu-bridge/bin/pip install --no-cache-dir "/source[generate,grpc,mpi,serve]" \
     && with-sdk /opt/ipu-bridge/bin/python -I -c "import ipu_bridge._popart"
 ENV PATH=/opt/ipu-bridge/bin:$PATH
 WORKDIR /models
