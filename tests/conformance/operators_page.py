@@ -22,22 +22,46 @@ from tests.conformance.cases import (
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 COMMAND = "python -m tests.conformance.operators_page"
 
-_TEMPLATE = """\
+_TEMPLATE = '''\
 # Operators
 
 <!-- Generated. To update: {command} -->
+
+This page lists the [ONNX](#onnx) and [Paddle](#paddle) operators that compile. To see whether one
+runs on the device, compile it with `host_fallback=False`. If it does not, the error says why.
+
+```python
+import onnx.parser
+
+import ipu_bridge
+
+source = onnx.parser.parse_model("""
+    <ir_version: 10, opset_import: ["" : 20]>
+    example (float[4] x) => (int64[1, ?] where) {{
+        y = Gelu(x)
+        where = NonZero(y)
+    }}""")
+try:
+    ipu_bridge.compile(source, host_fallback=False)
+except ipu_bridge.CompileError as error:
+    print([problem.op_type for problem in error.problems])  # ['NonZero']
+```
+
+By default such a node [runs on the host](host.md) instead. You can also write
+[a rule of your own](custom_operators.md) for an operator.
 
 ## ONNX
 
 Of ONNX {version}'s {total:,} node tests in scope, **{passed:,} pass ({share:.1%})** on the
 simulator, at their own tolerances and with exact shapes and dtypes. {refused} are refused,
 {inexact} are inexact, and {noisy} expect values that are themselves inexact; all are listed below.
-In scope are the cases on bool, integer, fp16, fp32 and fp64 tensors, without random-number,
-training or `ai.onnx.ml` operators and without data-dependent shapes.
+
+A test is in scope if its tensors are bool, integer, fp16, fp32 or fp64, and its shapes do not
+depend on the data. Tests of random-number, training and `ai.onnx.ml` operators are left out.
 
 An operator is lowered by a rule, or else by the function body that ONNX gives it. Its count of
-tests includes the variants in which ONNX has expanded that body. A form of an operator that has no
-static shape, such as Compress with a run-time condition, is refused.
+tests includes the variants in which ONNX has expanded that body. Some forms of a listed operator
+have no static shape, such as Compress with a run-time condition. Those run on the host.
 
 | Operator | Lowered by | Tests passed |
 |---|---|---|
@@ -58,15 +82,16 @@ tested against them on the simulator. Weights of 2, 4 and 8 bits
 - `DynamicQuantizeLSTM` does not round its hidden state to 8 bits at each step. Its test allows 1%
   of the largest value for that.
 
-Where activations are quantised, a float's last digit can move a value by one level, and later
-layers amplify that. ONNX Runtime's own results move in this way with its optimisation level. On a
-CPU without VNNI, its products of unsigned and signed bytes can also saturate at 16 bits.
-Ours do not.
+Expect small differences from ONNX Runtime where activations are quantised. A change in a float's
+last digit can move a value by one level, and later layers amplify that. ONNX Runtime's own results
+change in this way with its optimisation level. On a CPU without VNNI, its products of unsigned and
+signed bytes can also saturate at 16 bits, which does not happen here.
 
 ### Operators that stay on the host
 
-Unless they are random, ONNX Runtime evaluates them while compiling if all their inputs are
-constant. `ai.onnx.ml` and the training operators have no rules either.
+These operators have no rule, and neither have `ai.onnx.ml` and the training operators. They
+[run on the host](host.md). If all the inputs of one are constant and it is not random, it is
+evaluated once, while compiling.
 
 | Operators | Why |
 |---|---|
@@ -82,7 +107,7 @@ constant. `ai.onnx.ml` and the training operators have no rules either.
 
 These miss their tolerance because they run on PopART's own kernels, which serve real models better
 than a longer formula would. The error is the largest absolute difference from the expected values,
-on the simulator. A test holds each case within {margin} times its error.
+on the simulator. A test fails if an error grows to more than {margin} times the figure here.
 
 {errors}
 
@@ -108,14 +133,14 @@ compiles again. With `ipu_bridge.compile`, give such inputs as `constant_inputs=
 
 ## Paddle
 
-{paddle_count} operators, by their names in PIR (Paddle 3):
+These {paddle_count} operators of [Paddle 3](paddle.md) are supported, listed by their names in PIR:
 
 {paddle}
 
-{legacy_count} operators of legacy programs (Paddle 2):
+So are these {legacy_count} operators of legacy programs, which Paddle 2 writes:
 
 {legacy}
-"""
+'''
 
 
 def subject(name):
