@@ -61,7 +61,7 @@ class TrainingError(Error, RuntimeError):
 class RemoteError(Error, RuntimeError):
     """A server cannot be reached, refused a call, or answered wrongly."""
 
-    status: int | None = None  # the HTTP status, if there was one
+    status: int | None = None  # the HTTP status, or its like for gRPC, if there was one
 
 
 class OutOfMemory(Error, MemoryError):

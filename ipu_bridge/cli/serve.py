@@ -1,4 +1,4 @@
-"""Serve models over HTTP, by the Open Inference Protocol (KServe v2)."""
+"""Serve models over HTTP and gRPC, by the Open Inference Protocol (KServe v2)."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ipu_bridge.base.checks import whole
 from ipu_bridge.base.files import as_path, real_path
@@ -21,6 +22,9 @@ from ipu_bridge.cli.progress import progress
 from ipu_bridge.errors import FileError, OptionError
 from ipu_bridge.serving.limits import Limits
 from ipu_bridge.serving.listening import Listener, Tls, listen
+
+if TYPE_CHECKING:
+    from ipu_bridge.serving.service import Service
 
 _TOKEN_VARIABLE = "IPU_BRIDGE_TOKEN"
 _LIMITS = {
@@ -38,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", metavar="[NAME=]MODEL", help=text)
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one")
+    text = "serve gRPC too, on this port; 0 takes a free one"
+    parser.add_argument("--grpc-port", type=int, metavar="PORT", help=text)
     text = f"holds the bearer token that clients must send; or set {_TOKEN_VARIABLE}"
     parser.add_argument("--token-file", type=as_path, metavar="FILE", help=text)
     parser.add_argument("--tls-cert", type=os.path.expanduser, metavar="FILE")
@@ -73,6 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
             "--precision auto needs sample inputs. Give them to `ipu-bridge compile`, and "
             "serve the .ipub that it writes."
         )
+    grpc_listener = _grpc_listener(arguments.host, arguments.grpc_port)
     with bound_socket(arguments.host, whole("--port", arguments.port, 0, 65535)) as bound:
         for name, path in paths.items():
             with progress(f"Loading {name}"):
@@ -83,18 +90,35 @@ def run(arguments: argparse.Namespace) -> None:
         if not token and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
             print("No token is set, so anyone who can reach this port can use it.", file=sys.stderr)
 
-        def on_ready(urls: list[str]) -> None:
-            line = f"Serving {', '.join(endpoints)} at {' and '.join(urls)}"
-            print(
-                json.dumps({"url": urls[0], "models": list(endpoints)}) if arguments.json else line,
-                flush=True,
-            )
+        def on_ready(addresses: list[str]) -> None:
+            fields = {"url": addresses[0], "models": list(endpoints)}
+            line = f"Serving {', '.join(endpoints)} at {addresses[0]}"
+            if grpc_listener:
+                fields["grpc"] = addresses[1]
+                line += f" and grpc{'s' if tls else ''}://{addresses[1]}"
+            print(json.dumps(fields) if arguments.json else line, flush=True)
 
         service = Service(endpoints, {}, limits, metrics, token)
         listeners: list[Listener] = [HttpListener(service, bound, tls, routes(service))]
+        if grpc_listener:
+            listeners.append(grpc_listener(service, tls))
         asyncio.run(listen(listeners, on_ready))
     for endpoint in endpoints.values():
         endpoint.close()
+
+
+def _grpc_listener(host: str, port: int | None) -> Callable[[Service, Tls | None], Listener] | None:
+    """What makes the listener. A missing extra or a busy port shows before the models compile."""
+    if port is None:
+        return None
+    try:
+        from ipu_bridge.serving.grpc.listener import GrpcListener
+        from ipu_bridge.serving.http.listener import bound_socket
+    except ModuleNotFoundError as error:
+        raise OptionError(f"--grpc-port needs ipu_bridge's `grpc` extra: {error}.") from None
+    with bound_socket(host, whole("--grpc-port", port, 0, 65535)) as trial:
+        address = trial.getsockname()[0]
+    return lambda service, tls: GrpcListener(service, address, port, tls)
 
 
 def _by_name(models: Sequence[str]) -> dict[str, str]:

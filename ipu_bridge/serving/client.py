@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import json
-import urllib.parse
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
-
-import urllib3
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Protocol
 
 from ipu_bridge.base.checks import count, number
 from ipu_bridge.base.dtypes import Array
@@ -24,9 +19,27 @@ from ipu_bridge.errors import (
 from ipu_bridge.interface.batching import Batching
 from ipu_bridge.interface.calling import Callee
 from ipu_bridge.interface.signature import Signature, TensorSpec
-from ipu_bridge.serving.http import messages
+from ipu_bridge.serving.http.transport import HttpTransport
+from ipu_bridge.serving.inference.tensors import DTYPES
 
-_KEPT_CONNECTIONS = 32
+
+class Transport(Protocol):
+    """How one model is reached. It raises InputError for an answer that is wrong."""
+
+    location: str
+
+    def metadata(self) -> dict[str, Any]:
+        """In the form that the protocol has in JSON."""
+
+    def infer(
+        self, inputs: Mapping[str, Array], expected: Mapping[str, TensorSpec]
+    ) -> dict[str, Array]:
+        """An output for each of `expected`, checked against it."""
+
+    def after_fork(self) -> None:
+        """Leave the parent's connections to the parent."""
+
+    def close(self) -> None: ...
 
 
 def connect(
@@ -40,11 +53,12 @@ def connect(
     """The model `name` on a server of the Open Inference Protocol.
 
     Args:
-        url: such as "http://127.0.0.1:8000".
+        url: such as "http://127.0.0.1:8000". The scheme may also be https, grpc or grpcs.
         name: the model's name there.
-        timeout: seconds to wait for a connection, and for the server to say something.
+        timeout: seconds to wait for a connection, and for the server to say something. With
+            gRPC, it is for the whole call.
         token: the server's bearer token.
-        ca_file: certificates to trust for https, in place of the system's.
+        ca_file: certificates to trust for https and grpcs, in place of the system's.
     """
     if not (isinstance(url, str) and isinstance(name, str) and name):
         raise OptionError(f"connect needs a URL and a model's name; got {url!r} and {name!r}.")
@@ -53,42 +67,50 @@ def connect(
     ):
         raise OptionError("token must be one line of ASCII text.")
     base = (url if "://" in url else f"http://{url}").rstrip("/")
-    pool = urllib3.PoolManager(
-        maxsize=_KEPT_CONNECTIONS,
-        timeout=number("timeout", timeout, 0.001, 86_400),
-        retries=False,  # nor redirects, which could take the token elsewhere
-        ca_certs=None if ca_file is None else str(as_path(ca_file)),
+    transport = _transport_for(base)(
+        base,
+        name,
+        number("timeout", timeout, 0.001, 86_400),
+        token,
+        None if ca_file is None else as_path(ca_file),
     )
     try:
-        return RemoteModel(pool, f"{base}/v2/models/{urllib.parse.quote(name, safe='')}", token)
+        return RemoteModel(transport)
     except RemoteError:
-        pool.clear()
+        transport.close()
         raise
+
+
+def _transport_for(url: str) -> Callable[..., Transport]:
+    if not url.lower().startswith(("grpc://", "grpcs://")):
+        return HttpTransport
+    try:
+        from ipu_bridge.serving.grpc.transport import GrpcTransport
+    except ModuleNotFoundError as error:
+        raise OptionError(f"{url} needs ipu_bridge's `grpc` extra: {error}.") from None
+    return GrpcTransport
 
 
 class RemoteModel(Callee):
     """It has a local model's `signature`, `run`, call and `close`, and may be shared by threads."""
 
-    def __init__(self, pool: urllib3.PoolManager, url: str, token: str | None) -> None:
-        self._pool: urllib3.PoolManager | None = pool
-        self._url, self._credentials = url, {"authorization": f"Bearer {token}"} if token else {}
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self._is_closed = transport, False
         try:
-            metadata = json.loads(self._request("GET", "").data)
-            signature, self._batching, self._is_exact = _described(metadata)
+            signature, self._batching, self._is_exact = _described(transport.metadata())
         except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
             raise RemoteError(
-                f"{url} does not describe a model of numeric tensors ({error!r})."
+                f"{transport.location} does not describe a model of numeric tensors ({error!r})."
             ) from None
         super().__init__(signature)
-        in_forked_child(self, RemoteModel._after_fork)
+        in_forked_child(self, lambda model: model._transport.after_fork())
 
     def close(self) -> None:
-        if pool := self._pool:
-            self._pool = None
-            pool.clear()
+        self._is_closed = True
+        self._transport.close()
 
     def __repr__(self) -> str:
-        return f"<ipu_bridge model at {self._url}>"
+        return f"<ipu_bridge model at {self._transport.location}>"
 
     def __reduce__(self) -> NoReturn:
         raise NotCopyable(
@@ -96,21 +118,16 @@ class RemoteModel(Callee):
             "token. Call ipu_bridge.connect again."
         )
 
-    def _after_fork(self) -> None:
-        """On its parent's connections, a child could get the answer to another's request."""
-        if self._pool is not None:
-            self._pool = urllib3.PoolManager(**self._pool.connection_pool_kw)
-
     @reporting_host_faults
     def _execute(self, tensors: Sequence[Any]) -> list[Array]:
+        if self._is_closed:
+            raise RemoteError("The model is closed.")
         specs = self._signature.inputs
         inputs = {
             spec.name: spec.checked(x).numpy() for spec, x in zip(specs, tensors, strict=True)
         }
         shapes = tuple(array.shape for array in inputs.values())
         self._batching.micro_batch_shapes(shapes)
-        fields = {"parameters": {"binary_data_output": True}}
-        response = self._request("POST", "/infer", *messages.pack(fields, "inputs", inputs, inputs))
         rows = shapes[0][0] if self._batching.step_rows else None
         # Sources often declare their outputs wrongly, and a local model does not hold them to it.
         expected = {
@@ -120,43 +137,11 @@ class RemoteModel(Callee):
             for spec in self._signature.outputs
         }
         try:
-            length = response.headers.get(messages.JSON_LENGTH_HEADER)
-            _, results = messages.unpack(response.data, length, "outputs", expected)
+            results = self._transport.infer(inputs, expected)
         except InputError as error:
-            raise RemoteError(f"The answer from {self._url} is wrong. {error}") from None
+            location = self._transport.location
+            raise RemoteError(f"The answer from {location} is wrong. {error}") from None
         return [results[name].copy() for name in self._output_names]  # writable, like local ones
-
-    def _request(
-        self,
-        method: str,
-        path: str,
-        body: bytes | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> urllib3.BaseHTTPResponse:
-        if (pool := self._pool) is None:
-            raise RemoteError("The model is closed.")
-        headers = {**self._credentials, **(headers or {})}
-        send = functools.partial(
-            pool.urlopen, method, self._url + path, False, body=body, headers=headers
-        )
-        try:
-            try:
-                response = send()
-            except urllib3.exceptions.ProtocolError:
-                # The server may have closed a kept connection just as it was used again.
-                pool.clear()
-                response = send()
-        except urllib3.exceptions.HTTPError as error:
-            raise RemoteError(f"No answer from {self._url}: {error}") from None
-        if response.status == 200:
-            return response
-        try:
-            cause = str(json.loads(response.data)["error"])[:2000]
-        except (LookupError, TypeError, ValueError, RecursionError):
-            cause = response.reason or ""
-        refusal = RemoteError(f"{self._url} answered {response.status}: {cause}")
-        refusal.status = response.status
-        raise refusal
 
 
 def _described(metadata: Mapping[str, Any]) -> tuple[Signature, Batching, bool]:
@@ -172,7 +157,7 @@ def _described(metadata: Mapping[str, Any]) -> tuple[Signature, Batching, bool]:
             TensorSpec(
                 e["name"],
                 tuple(None if n < 0 else n for n in e["shape"]),
-                messages.DTYPES[e["datatype"]],
+                DTYPES[e["datatype"]],
             )
             for e in metadata[side]
         )

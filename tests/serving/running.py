@@ -14,6 +14,7 @@ import onnx
 class Server:
     process: subprocess.Popen
     url: str
+    grpc: str | None = None
 
     @property
     def address(self):
@@ -56,7 +57,8 @@ def serving(folder, models, *flags):
         try:
             line = process.stdout.readline()
             assert line, (folder / "log").read_text()
-            yield Server(process, json.loads(line)["url"])
+            ready = json.loads(line)
+            yield Server(process, ready["url"], ready.get("grpc"))
             process.terminate()
             assert process.wait(60) == 0
         finally:
