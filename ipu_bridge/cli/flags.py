@@ -81,12 +81,16 @@ class _Named(argparse.Action):
         namespace.named = {*getattr(namespace, "named", ()), self.dest}
 
 
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def add_option(parser: argparse._ActionsContainer, name: str) -> None:
     """The flag for a field of `Options`."""
     _, text, settings = DECLARATIONS[name]
     default = [] if settings.get("action") == "append" else KEYWORD_DEFAULTS[name]
     settings = {"action": _Named, **settings}
-    parser.add_argument(f"--{name.replace('_', '-')}", default=default, help=text, **settings)
+    parser.add_argument(flag_of(name), default=default, help=text, **settings)
 
 
 def options(arguments: argparse.Namespace) -> Options:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,16 +19,16 @@ if TYPE_CHECKING:
     from ipu_bridge.generation.generator import Generator
     from ipu_bridge.generation.tokenizer import TextStream
 
-_SIZES = {
+SIZES = {
     "max_length": "the most tokens of one text, its prompt included",
     "batch_size": "the texts that a saved generator takes at once",
     "chunk_size": "the tokens that a step takes for each row",
 }
-_COMPILING_OPTIONS = (
+COMPILING_OPTIONS = (
     "precision", "keep_fp32", "target", "num_ipus", "split_at", "partials",
     "available_memory_proportion", "weights",
 )  # fmt: skip
-_RUNNING_OPTIONS = ("popart_options", "engine_options")
+RUNNING_OPTIONS = ("popart_options", "engine_options")
 _SAMPLING_SETTINGS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float}
 _OTHER_SETTINGS = {
     "min_new_tokens": int,
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "the next four flags imply it, except for a temperature of 0"
     group.add_argument("--do-sample", action=argparse.BooleanOptionalAction, help=text)
     for name, kind in (_SAMPLING_SETTINGS | _OTHER_SETTINGS).items():
-        group.add_argument(_flag(name), type=kind, metavar="N" if kind is int else "X")
+        group.add_argument(flags.flag_of(name), type=kind, metavar="N" if kind is int else "X")
     text = "a token that ends the text"
     group.add_argument("--eos-token-id", type=int, action="append", metavar="N", help=text)
     text = "for a model that asks for a beam search, which is not supported"
@@ -63,12 +63,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
 
     group = parser.add_argument_group("compiling")
-    for name, text in _SIZES.items():
-        group.add_argument(_flag(name), type=int, metavar="N", help=text)
+    for name, text in SIZES.items():
+        group.add_argument(flags.flag_of(name), type=int, metavar="N", help=text)
     group.add_argument("--tokenizer", metavar="NAME|FOLDER", help="by default the model's own")
-    for name in (*_COMPILING_OPTIONS, *_RUNNING_OPTIONS):
+    for name in (*COMPILING_OPTIONS, *RUNNING_OPTIONS):
         flags.add_option(group, name)
-    parser.set_defaults(**dict.fromkeys(_COMPILING_OPTIONS))  # to tell which were given
+    parser.set_defaults(**dict.fromkeys(COMPILING_OPTIONS))  # to tell which were given
     flags.add_device_flags(parser)
 
 
@@ -88,17 +88,13 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(result))
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-def _given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
-def _prompt(given: str | None) -> str | None:
-    if given != "-":
-        return given
+def _prompt(argument: str | None) -> str | None:
+    if argument != "-":
+        return argument
     try:
         return sys.stdin.read().removesuffix("\n")
     except UnicodeDecodeError as error:
@@ -109,33 +105,40 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """They are checked now, as far as they can be without the model, since compiling is slow."""
     from ipu_bridge.generation.settings import settings_for
 
-    settings = _given(arguments, _SAMPLING_SETTINGS)
+    settings = given(arguments, _SAMPLING_SETTINGS)
     if settings:
         settings["do_sample"] = arguments.temperature != 0
     others = ("max_new_tokens", "do_sample", "eos_token_id", "num_beams", *_OTHER_SETTINGS)
-    settings |= _given(arguments, others)
+    settings |= given(arguments, others)
     settings_for(settings, {}, vocabulary_size=sys.maxsize)
     return settings
 
 
-def _generator(arguments: argparse.Namespace) -> Generator:
+def open_generator(
+    arguments: argparse.Namespace, model: str, compiling: Mapping[str, Any]
+) -> Generator:
+    """`compiling` has the keywords that only a model which is not yet compiled can take."""
     from ipu_bridge.generation.generator import Generator
 
-    compiling = _given(arguments, (*_SIZES, "tokenizer", *_COMPILING_OPTIONS))
-    running = _given(arguments, ("device", "timeout", "cache_dir"))
-    running |= {name: dict(getattr(arguments, name)) for name in _RUNNING_OPTIONS}
+    running = given(arguments, ("device", "timeout", "cache_dir"))
+    running |= {name: dict(getattr(arguments, name)) for name in RUNNING_OPTIONS}
+    if not _is_saved(as_path(model)):
+        with progress("Compiling"):
+            return Generator(model, **compiling, **running)
+    if compiling:
+        named = ", ".join(map(flags.flag_of, compiling))
+        raise OptionError(f"{model} is already compiled, so {named} cannot change it.")
+    with progress("Loading"):
+        return Generator.load(model, **running)
+
+
+def _generator(arguments: argparse.Namespace) -> Generator:
     if arguments.prompt is None and arguments.device == "auto":
-        running["device"] = "simulator"  # nothing runs, so it will do for any target
+        arguments.device = "simulator"  # nothing runs, so it will do for any target
     else:
         opening.device(arguments).announce()  # now, so that it does not break into the status line
-    if not _is_saved(as_path(arguments.model)):
-        with progress("Compiling"):
-            return Generator(arguments.model, **compiling, **running)
-    if compiling:
-        given = ", ".join(map(_flag, compiling))
-        raise OptionError(f"{arguments.model} is already compiled, so {given} cannot change it.")
-    with progress("Loading"):
-        return Generator.load(arguments.model, **running)
+    compiling = given(arguments, (*SIZES, "tokenizer", *COMPILING_OPTIONS))
+    return open_generator(arguments, arguments.model, compiling)
 
 
 def _is_saved(path: Path) -> bool:
@@ -156,7 +159,7 @@ def _generate(
     tokenizer = generator.tokenizer
     is_chat = arguments.system is not None or (tokenizer.has_chat_template and not arguments.raw)
     if is_chat:
-        turns = _given(arguments, ["system"]) | {"user": prompt}
+        turns = given(arguments, ["system"]) | {"user": prompt}
         tokens = tokenizer.encode_chat([{"role": r, "content": text} for r, text in turns.items()])
     else:
         tokens = tokenizer.encode(prompt)

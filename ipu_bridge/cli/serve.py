@@ -1,4 +1,4 @@
-"""Serve models over HTTP and gRPC, by the Open Inference Protocol (KServe v2)."""
+"""Serve models by the Open Inference Protocol (KServe v2), and generators by OpenAI's API."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from ipu_bridge.base.checks import whole
 from ipu_bridge.base.files import as_path, real_path
 from ipu_bridge.base.overwriting import note_read
-from ipu_bridge.cli import flags, opening
+from ipu_bridge.cli import flags, opening, served_generators
 from ipu_bridge.cli.progress import progress
 from ipu_bridge.errors import FileError, OptionError
 from ipu_bridge.serving.limits import Limits
@@ -38,7 +38,7 @@ _LIMITS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    text = "any model, or an .ipub; named by the file's stem unless given a name"
+    text = "any model, an .ipub, or a generator's folder or OWNER/NAME; named by its stem"
     parser.add_argument("models", nargs="+", metavar="[NAME=]MODEL", help=text)
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one")
@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(
             flag, type=type(default), default=default, metavar="N", help=f"{text} ({default})"
         )
+    served_generators.add_arguments(parser)
     flags.add_compile_flags(parser)
 
 
@@ -63,7 +64,9 @@ def run(arguments: argparse.Namespace) -> None:
         from ipu_bridge.serving.http.listener import HttpListener, bound_socket
         from ipu_bridge.serving.http.routes import routes
         from ipu_bridge.serving.metrics import Metrics
+        from ipu_bridge.serving.openai.routes import routes as openai_routes
         from ipu_bridge.serving.service import Service
+        from ipu_bridge.serving.text_endpoint import TextEndpoint
     except ModuleNotFoundError as error:
         raise OptionError(f"Serving needs ipu_bridge's `serve` extra: {error}.") from None
 
@@ -72,16 +75,21 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.tls_key and not arguments.tls_cert:
         raise OptionError("--tls-key needs --tls-cert.")
     tls = Tls(arguments.tls_cert, arguments.tls_key) if arguments.tls_cert else None
-    metrics, endpoints = Metrics(), {}
+    metrics, endpoints, generators = Metrics(), {}, {}
     only_executables = all(map(opening.is_executable, paths.values()))
     if arguments.precision == "auto" and not only_executables:
         raise OptionError(
             "--precision auto needs sample inputs. Give them to `ipu-bridge compile`, and "
             "serve the .ipub that it writes."
         )
+    served_generators.check_flags(arguments, paths.values())
     grpc_listener = _grpc_listener(arguments.host, arguments.grpc_port)
     with bound_socket(arguments.host, whole("--port", arguments.port, 0, 65535)) as bound:
         for name, path in paths.items():
+            if served_generators.is_generator(path):
+                generator = served_generators.open_generator(arguments, path)
+                generators[name] = TextEndpoint(name, generator, limits, metrics)
+                continue
             with progress(f"Loading {name}"):
                 executable, build = opening.executable(arguments, path, only_executables)
                 device = opening.device(arguments)
@@ -91,20 +99,23 @@ def run(arguments: argparse.Namespace) -> None:
             print("No token is set, so anyone who can reach this port can use it.", file=sys.stderr)
 
         def on_ready(addresses: list[str]) -> None:
-            fields = {"url": addresses[0], "models": list(endpoints)}
-            line = f"Serving {', '.join(endpoints)} at {addresses[0]}"
+            fields = {"url": addresses[0], "models": list(paths)}
+            line = f"Serving {', '.join(paths)} at {addresses[0]}"
             if grpc_listener:
                 fields["grpc"] = addresses[1]
                 line += f" and grpc{'s' if tls else ''}://{addresses[1]}"
             print(json.dumps(fields) if arguments.json else line, flush=True)
 
-        service = Service(endpoints, {}, limits, metrics, token)
-        listeners: list[Listener] = [HttpListener(service, bound, tls, routes(service))]
+        service = Service(endpoints, generators, limits, metrics, token)
+        all_routes = [*routes(service), *openai_routes(service)]
+        listeners: list[Listener] = [HttpListener(service, bound, tls, all_routes)]
         if grpc_listener:
             listeners.append(grpc_listener(service, tls))
         asyncio.run(listen(listeners, on_ready))
     for endpoint in endpoints.values():
         endpoint.close()
+    for text_endpoint in generators.values():
+        text_endpoint.close()
 
 
 def _grpc_listener(host: str, port: int | None) -> Callable[[Service, Tls | None], Listener] | None:

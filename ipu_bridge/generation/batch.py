@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
 from ipu_bridge.base.dtypes import I32, Array
-from ipu_bridge.errors import DeviceError, StoppedOnData
+from ipu_bridge.errors import DeviceError, Error, StoppedOnData
 from ipu_bridge.generation.decoder import Chunks, Decoder
 from ipu_bridge.generation.sampling import require_numbers
 
@@ -59,6 +60,7 @@ class Text:
     blank: Blank | None = None
     cached: int = 0  # how many of the tokens the device has seen
     finish_reason: str | None = None
+    has_failed: bool = False  # no token could be chosen for it
 
     @property
     def known(self) -> int:
@@ -102,7 +104,10 @@ class RunningBatch:
         self._needing_all.discard(text)
 
     def advance(self) -> list[Text]:
-        """Run one step, and return the texts that got a token. Finished ones leave their rows."""
+        """Run one step, and return the texts that got a token. Finished ones leave their rows.
+
+        After an error, no text has grown. If one `has_failed`, the others can go on without it.
+        """
         try:
             self._encode_new_texts()
             return self._step()
@@ -159,7 +164,9 @@ class RunningBatch:
         if not self._needing_all:
             logits, tokens = self._decoder.candidates(chunks)
             for row, text in waiting.items():
-                if (token := text.next_chooser.from_candidates(logits[row], tokens[row])) is None:
+                with _blaming(text):
+                    token = text.next_chooser.from_candidates(logits[row], tokens[row])
+                if token is None:
                     self._needing_all.add(text)
                 else:
                     chosen[row] = token
@@ -167,5 +174,15 @@ class RunningBatch:
             logits = self._decoder.logits(chunks)
             for row, text in waiting.items():
                 if row not in chosen:
-                    chosen[row] = text.next_chooser.from_logits(logits[row])
+                    with _blaming(text):
+                        chosen[row] = text.next_chooser.from_logits(logits[row])
         return chosen
+
+
+@contextlib.contextmanager
+def _blaming(text: Text) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        text.has_failed = True
+        raise

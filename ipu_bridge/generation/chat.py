@@ -62,14 +62,14 @@ def _message(index: int, given: Any) -> dict[str, Any]:
         raise InputError(f"Message {index} must be a dict with a role, as {_MESSAGE_EXAMPLE}.")
     message = {key: value for key, value in given.items() if value is not None}
     content = message.get("content")
-    if isinstance(content, list) and all(map(_is_text_part, content)):
+    if isinstance(content, list) and all(map(is_text_part, content)):
         message["content"] = "".join(part["text"] for part in content)
     elif not isinstance(content, str) and not (content is None and "tool_calls" in message):
         raise InputError(f"The content of message {index} must be text, or a list of text parts.")
     return message
 
 
-def _is_text_part(part: Any) -> bool:
+def is_text_part(part: Any) -> bool:
     is_text = isinstance(part, Mapping) and part.get("type") == "text"
     return is_text and isinstance(part.get("text"), str)
 

@@ -46,7 +46,8 @@ class Service:
 
     @property
     def is_ready(self) -> bool:
-        return all(x.is_ready for x in (*self.endpoints.values(), *self.generators.values()))
+        tensors_are_ready = all(x.is_ready for x in self.endpoints.values())
+        return tensors_are_ready and all(x.is_ready for x in self.generators.values())
 
     def authorize(self, authorization: str) -> None:
         """It takes the header's value, which is empty if there is none."""
