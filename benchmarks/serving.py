@@ -1,130 +1,112 @@
-"""A served model against a bare echo on the same server, and against the model in process.
+"""A served text model under load, against the same model in process. The target is 95%.
 
     python benchmarks/serving.py FOLDER NAME
 
-The case's inputs must have their batch first; it is served at a batch size of 16.
+The case's inputs must be [batch, tokens]. Each request is one row of 128 tokens, and the batch size
+is 16. The clients send a message that was coded once, since they share the server's processors.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import http.client
 import json
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from pathlib import Path
 
+import grpc
 import numpy as np
-import onnx
-from harness import Case, best_seconds, cases_from_command_line
+from harness import Case, best_seconds, case_parser, chosen_cases
 
 import ipu_bridge
-from ipu_bridge.serving.http import messages as protocol
+from ipu_bridge.serving.grpc.messages import add_tensors
+from ipu_bridge.serving.grpc.schema import CLASSES, SERVICE
+from ipu_bridge.serving.http.messages import pack
 
-BATCH, CLIENTS, REQUESTS = 16, 48, 960
-# The command itself, with one more route in front of its own.
-WITH_ECHO = """
-import sys
-from starlette.responses import Response
-from starlette.routing import Route
-from ipu_bridge.cli import main
-from ipu_bridge.serving import server
-
-async def echo(request):
-    return Response(await request.body())
-
-def serve(app, *rest, real=server.serve):
-    app.router.routes.insert(0, Route("/echo", echo, methods=["POST"]))
-    real(app, *rest)
-
-server.serve = serve
-main(["serve", "--port=0", "--json", *sys.argv[1:]])
-"""
+BATCH, TOKENS, CLIENTS = 16, 128, 48
+Row = dict[str, np.ndarray]
 
 
 @contextlib.contextmanager
-def served(*arguments: str) -> Iterator[tuple[str, int]]:
-    with subprocess.Popen(
-        [sys.executable, "-c", WITH_ECHO, *arguments], stdout=subprocess.PIPE
-    ) as process:
+def served(case: Case, row: Row) -> Iterator[tuple[str, str]]:
+    """The addresses for HTTP and for gRPC."""
+    command = [sys.executable, "-m", "ipu_bridge", "serve", f"m={case.model}", "--json"]
+    flags = ["--port=0", "--grpc-port=0", f"--batch-size={BATCH}"]
+    shapes = [f"--shape={name}={BATCH},{TOKENS}" for name in row]
+    with subprocess.Popen([*command, *flags, *shapes], stdout=subprocess.PIPE) as process:
         try:
-            yield "127.0.0.1", int(json.loads(process.stdout.readline())["url"].rpartition(":")[2])
+            ready = json.loads(process.stdout.readline())
+            yield ready["url"].removeprefix("http://"), ready["grpc"]
         finally:
             process.terminate()
 
 
-def request(inputs: dict[str, np.ndarray]) -> tuple[bytes, dict[str, str]]:
-    return protocol.pack({"parameters": {"binary_data_output": True}}, "inputs", inputs, inputs)
+async def http_client(address: str, row: Row, requests: int) -> None:
+    body, headers = pack({"parameters": {"binary_data_output": True}}, "inputs", row, row)
+    headers |= {"host": address, "content-length": str(len(body))}
+    fields = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    message = f"POST /v2/models/m/infer HTTP/1.1\r\n{fields}\r\n".encode() + body
+    reader, writer = await asyncio.open_connection(*address.split(":"), limit=2**20)
+    for _ in range(requests):
+        writer.write(message)
+        head = (await reader.readuntil(b"\r\n\r\n")).lower()
+        assert head.startswith(b"http/1.1 200"), head
+        await reader.readexactly(int(head.split(b"\ncontent-length: ")[1].split()[0]))
+    writer.close()
 
 
-def latency() -> None:
-    text = "g (float[1, 64] x, float[64, 10] w) => (y) { p = MatMul(x, w) y = Softmax(p) }"
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 20]> {text}')
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(64, 10, dtype="f4"), "w"))
-    with tempfile.TemporaryDirectory() as folder:
-        onnx.save(model, Path(folder, "small.onnx"))
-        with served(f"{folder}/small.onnx") as address:
-            connection, message = (
-                http.client.HTTPConnection(*address),
-                request({"x": np.ones((1, 64), "f4")}),
-            )
-
-            def calls(path: str) -> None:
-                for _ in range(200):
-                    connection.request("POST", path, *message)
-                    response = connection.getresponse()
-                    assert response.status == 200
-                    response.read()
-
-            paths = {"echo": "/echo", "ours": "/v2/models/small/infer"}
-            seconds = best_seconds({name: partial(calls, path) for name, path in paths.items()})
-    print(
-        f"one client: echo {seconds['echo'] / 200 * 1e6:.0f} us, "
-        f"model {seconds['ours'] / seconds['echo']:.2f}x"
-    )
+async def grpc_client(address: str, row: Row, requests: int) -> None:
+    request = CLASSES["ModelInferRequest"](model_name="m")
+    add_tensors(request, row)
+    message = request.SerializeToString()
+    async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        infer = channel.unary_unary(f"/{SERVICE}/ModelInfer")
+        for _ in range(requests):
+            await infer(message)
 
 
-async def load(address: tuple[str, int], body: bytes, headers: dict[str, str]) -> None:
-    """As light a client as can be, since it shares the server's processors."""
-    fields = "".join(f"{k}: {v}\r\n" for k, v in {**headers, "content-length": len(body)}.items())
-    whole = f"POST /v2/models/m/infer HTTP/1.1\r\nhost: localhost\r\n{fields}\r\n".encode() + body
+def under_load(client: Callable[[], Awaitable[None]]) -> None:
+    async def all_clients() -> None:
+        await asyncio.gather(*(client() for _ in range(CLIENTS)))
 
-    async def client() -> None:
-        reader, writer = await asyncio.open_connection(*address)
-        for _ in range(REQUESTS // CLIENTS):
-            writer.write(whole)
-            head = await reader.readuntil(b"\r\n\r\n")
-            assert head.startswith(b"HTTP/1.1 200")
-            await reader.readexactly(int(head.split(b"\ncontent-length: ")[1].split()[0]))
-        writer.close()
-
-    await asyncio.gather(*(client() for _ in range(CLIENTS)))
+    asyncio.run(all_clients())
 
 
-def throughput(case: Case) -> None:
-    row = {name: x[:1] for name, x in case.inputs().items()}
+def measure(case: Case, requests: int, rounds: int) -> None:
+    """`requests` are those of each client in one round."""
+    row = {name: np.resize(x[0], (1, TOKENS)) for name, x in case.inputs().items()}
     batch = {name: x.repeat(BATCH, 0) for name, x in row.items()}
-    model = ipu_bridge.compile(case.model, example_inputs=batch)
+    model, rows = ipu_bridge.compile(case.model, example_inputs=batch), CLIENTS * requests
+    expected = model.run(batch)
 
     def in_process() -> None:
-        for _ in range(REQUESTS // BATCH):
+        for _ in range(rows // BATCH):
             model.run(batch)
 
-    with served(f"m={case.model}", f"--batch-size={BATCH}") as address:
-        rivals = {"local": in_process, "served": lambda: asyncio.run(load(address, *request(row)))}
-        seconds = best_seconds(rivals, rounds=4, calls=1, pause=0.5)
-    print(
-        f"{case.name}: {REQUESTS / seconds['local']:.0f} rows/s in process, "
-        f"{seconds['local'] / seconds['served']:.0%} of that served"
-    )
+    with served(case, row) as (http_address, grpc_address):
+        for url in (f"http://{http_address}", f"grpc://{grpc_address}"):
+            with ipu_bridge.connect(url, "m") as remote:
+                for name, y in remote.run(row).items():
+                    np.testing.assert_allclose(y, expected[name][:1], atol=1e-5)
+        rivals = {
+            "in process": in_process,
+            "HTTP": partial(under_load, partial(http_client, http_address, row, requests)),
+            "gRPC": partial(under_load, partial(grpc_client, grpc_address, row, requests)),
+        }
+        seconds = best_seconds(rivals, rounds, calls=1, pause=0.5)
+    local = seconds.pop("in process")
+    shares = ", ".join(f"{local / taken:.1%} of that by {name}" for name, taken in seconds.items())
+    print(f"{case.name}: {rows / local:.0f} rows/s in process, {shares}")
 
 
 if __name__ == "__main__":
-    cases = cases_from_command_line(__doc__, "onnx", "pir", "legacy")
-    latency()
+    parser = case_parser(__doc__)
+    parser.add_argument("--requests", type=int, default=20, help="of each client in one round")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if not (cases := chosen_cases(arguments, "onnx", "pir", "legacy")):
+        parser.error(f"{arguments.folder} has no such case")
     for one in cases:
-        throughput(one)
+        measure(one, arguments.requests, arguments.rounds)

@@ -19,13 +19,20 @@ from ipu_bridge.serving.limits import Limits, Rejection
 Tensors = Mapping[str, Array]
 
 
+class _Refusal(NamedTuple):
+    """Not an exception, whose traceback would keep its batch's tensors until the collector ran."""
+
+    status: int
+    message: str
+
+
 class _Job(NamedTuple):
     inputs: Tensors
     rows: int
     kind: object  # jobs of one kind can be joined
     deadline: float
     is_abandoned: Callable[[], bool]
-    answer: asyncio.Future[Tensors]
+    answer: asyncio.Future[Tensors | _Refusal]
 
 
 class Batcher:
@@ -66,7 +73,9 @@ class Batcher:
         self._arrived.set()
         if self._worker is None or self._worker.done():
             self._worker = loop.create_task(self._work())
-        return await job.answer
+        if isinstance(outcome := await job.answer, _Refusal):
+            raise Rejection(*outcome)
+        return outcome
 
     async def _work(self) -> None:
         while self.waiting:
@@ -110,11 +119,13 @@ class Batcher:
         self.waiting.extendleft(reversed(passed))
         return jobs
 
-    def _outcomes(self, jobs: Sequence[_Job]) -> list[Tensors | Exception]:
+    def _outcomes(self, jobs: Sequence[_Job]) -> list[Tensors | _Refusal | Exception]:
         try:
             results = self._joined(jobs)
         except (InputError, StoppedOnData) as error:  # one request's values must not fail the rest
-            return [error] if len(jobs) == 1 else [self._outcomes([job])[0] for job in jobs]
+            if len(jobs) == 1:
+                return [_Refusal(400, str(error))]
+            return [self._outcomes([job])[0] for job in jobs]
         except Exception as error:
             return [error] * len(jobs)
         self._on_batch(len(jobs))
@@ -141,5 +152,5 @@ class Batcher:
 def _is_awaited(job: _Job) -> bool:
     """If not, the job is ended here."""
     if not job.answer.done() and job.is_abandoned():
-        job.answer.set_exception(Rejection(499, "The client went away."))
+        job.answer.set_result(_Refusal(499, "The client went away."))
     return not job.answer.done()

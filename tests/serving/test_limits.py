@@ -15,7 +15,7 @@ import pytest
 
 import ipu_bridge
 from ipu_bridge.serving.batcher import Batcher
-from ipu_bridge.serving.http import messages as protocol
+from ipu_bridge.serving.http import messages
 from ipu_bridge.serving.limits import Limits, Rejection
 from tests.serving.running import serving
 from tests.support import parse
@@ -49,7 +49,7 @@ def answer(connection):
 
 def ones(rows, binary):
     fields = {"parameters": {"binary_data_output": binary}}
-    return protocol.pack(fields, "inputs", {"x": np.ones((rows, 1), "f4")}, ())[0]
+    return messages.pack(fields, "inputs", {"x": np.ones((rows, 1), "f4")}, ())[0]
 
 
 def whole(body):

@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import threading
+import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -102,3 +105,25 @@ def test_the_queue_is_bounded_and_joins_only_what_fits_together():
 
     assert asyncio.run(scenario()) == 429
     assert batches == [(1, 2), (4, 2), (1, 5), (3, 2)]
+
+
+def test_a_refused_request_is_freed_without_the_collector():
+    def run(inputs):
+        raise ipu_bridge.InputError("An index is outside its axis.")
+
+    async def scenario():
+        batcher, x = Batcher(run, dict, 0, Limits(), lambda _: None), np.zeros(3)
+        kept = weakref.ref(x)
+        with contextlib.suppress(Rejection):
+            await batcher.submit({"x": x})
+        return kept
+
+    gc.disable()
+    try:
+        kept = asyncio.run(scenario())
+        for _ in range(1000):  # until the batcher's thread has ended
+            if kept() is not None:
+                time.sleep(0.01)
+        assert kept() is None
+    finally:
+        gc.enable()

@@ -12,7 +12,8 @@ from tritonclient import http as triton
 
 import ipu_bridge
 from ipu_bridge.cli import main
-from ipu_bridge.serving.http import messages as protocol
+from ipu_bridge.serving.http import messages
+from ipu_bridge.serving.inference.tensors import DATATYPES, DTYPES
 from tests.serving.running import serving
 from tests.support import assert_close, normal, parse
 
@@ -26,7 +27,7 @@ EXTREMES = {
 
 
 def identity(datatype, source="x"):
-    code = helper.np_dtype_to_tensor_dtype(protocol.DTYPES[datatype])
+    code = helper.np_dtype_to_tensor_dtype(DTYPES[datatype])
     ports = ([helper.make_tensor_value_info(name, code, [3])] for name in (source, "y"))
     node = helper.make_node("Identity", [source], ["y"])
     return helper.make_model(helper.make_graph([node], "g", *ports))
@@ -51,7 +52,7 @@ def server(tmp_path_factory):
 
 def through_triton(server, model, inputs, binary):
     given = [
-        triton.InferInput(name, x.shape, protocol.DATATYPES[x.dtype]).set_data_from_numpy(x, binary)
+        triton.InferInput(name, x.shape, DATATYPES[x.dtype]).set_data_from_numpy(x, binary)
         for name, x in inputs.items()
     ]
     with triton.InferenceServerClient(server.address) as client:
@@ -70,7 +71,7 @@ def through_triton(server, model, inputs, binary):
         *(
             (name, {"x": x}, x)
             for name, values in EXTREMES.items()
-            for x in [np.array(values, protocol.DTYPES[name])]
+            for x in [np.array(values, DTYPES[name])]
         ),
     ],
 )
@@ -158,7 +159,7 @@ def test_what_no_request_could_run_is_refused_at_the_start(tmp_path, capsys, fla
 def test_a_repeated_head_gives_each_requests_own_values_and_is_still_checked(server):
     def send(seed, binary, extra=b""):
         inputs = {"x": normal(2, 1, seed=seed), "past": normal(2, 3, seed=seed)}  # not in order
-        body, headers = protocol.pack({}, "inputs", inputs, binary)
+        body, headers = messages.pack({}, "inputs", inputs, binary)
         status, text = server.request("/v2/models/cache/infer", body + extra, headers)
         if status == 200:
             expected = np.concatenate([inputs["past"], inputs["x"]], 1)

@@ -17,7 +17,8 @@ from tritonclient.utils import InferenceServerException
 import ipu_bridge
 from ipu_bridge.cli import main
 from ipu_bridge.interface.signature import TensorSpec
-from ipu_bridge.serving.http import messages as protocol
+from ipu_bridge.serving.http import messages
+from ipu_bridge.serving.inference.tensors import DTYPES
 from tests.serving.running import serving
 from tests.support import assert_close, normal, parse
 
@@ -26,9 +27,7 @@ LINEAR = parse(
     "g (float[2, 3] x) => (y, best) { y = MatMul(x, w) best = ArgMax<axis = 1>(y) }", w=W
 )
 FREE = parse("g (float[rows, columns] x) => (float[rows, 2] y) { y = MatMul(x, w) }", w=W)
-PORTS = [
-    (name, helper.np_dtype_to_tensor_dtype(element)) for name, element in protocol.DTYPES.items()
-]
+PORTS = [(name, helper.np_dtype_to_tensor_dtype(element)) for name, element in DTYPES.items()]
 EVERY_TYPE = helper.make_model(
     helper.make_graph(
         [helper.make_node("Transpose", [name], [f"{name}.T"]) for name, _ in PORTS],
@@ -37,9 +36,7 @@ EVERY_TYPE = helper.make_model(
         [helper.make_tensor_value_info(f"{name}.T", code, (3, 2)) for name, code in PORTS],
     )
 )
-TYPED = {
-    name: (np.arange(6).reshape(2, 3) * 7 % 5).astype(t) for name, t in protocol.DTYPES.items()
-}
+TYPED = {name: (np.arange(6).reshape(2, 3) * 7 % 5).astype(t) for name, t in DTYPES.items()}
 GOOD = {"name": "x", "datatype": "FP32", "shape": [2, 3], "data": X.tolist()}
 INFER, LENGTH = "/v2/models/linear/infer", "Inference-Header-Content-Length"
 
@@ -77,7 +74,7 @@ def test_health_and_metadata(server):
     client = triton.InferenceServerClient(server.address)
     assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("free")
     assert not client.is_model_ready("other") and not client.is_model_ready("free", "2")
-    assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+    assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
     assert client.get_model_metadata("free")["outputs"] == [
         {"name": "y", "datatype": "FP32", "shape": [-1, 2]}
     ]
@@ -157,17 +154,17 @@ VALUES = st.recursive(
 
 @settings(max_examples=300)
 @given(
-    st.sampled_from(list(protocol.DTYPES)),
+    st.sampled_from(list(DTYPES)),
     st.dictionaries(st.sampled_from([*GOOD, "parameters"]), VALUES, max_size=2),
     st.binary(max_size=3),
 )
 def test_any_message_gives_a_checked_tensor_or_our_error(datatype, change, tail):
-    spec = TensorSpec("x", (None,), protocol.DTYPES[datatype])
+    spec = TensorSpec("x", (None,), DTYPES[datatype])
     head = json.dumps(
         {"inputs": [GOOD | {"datatype": datatype, "shape": [2], "data": [1, 0]} | change]}
     ).encode()
     with contextlib.suppress(ipu_bridge.InputError):
-        x = protocol.unpack(head + tail, str(len(head)), "inputs", {"x": spec})[1]["x"]
+        x = messages.unpack(head + tail, str(len(head)), "inputs", {"x": spec})[1]["x"]
         assert (x.dtype, x.ndim) == (spec.dtype, 1)
 
 

@@ -13,41 +13,31 @@ from typing import Any
 
 import numpy as np
 
-from ipu_bridge.base.dtypes import BF16, BOOL, Array, DType
+from ipu_bridge.base.dtypes import BF16, Array, Dims, DType
 from ipu_bridge.errors import InputError
 from ipu_bridge.interface.signature import TensorSpec
+from ipu_bridge.serving.inference.parameters import check_parameters
+from ipu_bridge.serving.inference.tensors import (
+    DATATYPES,
+    about,
+    checked_type,
+    from_bytes,
+    require_all,
+    spec_for,
+    to_bytes,
+)
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
-DTYPES: dict[str, DType] = {
-    "BOOL": BOOL,
-    "BF16": BF16,
-    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{
-        f"{sign}INT{bits}": np.dtype(f"{sign.lower()}int{bits}")
-        for sign in ("", "U")
-        for bits in (8, 16, 32, 64)
-    },
-}
-DATATYPES = {element: name for name, element in DTYPES.items()}
 # By the dtype's kind; floats take either sort of number.
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}}
 _JSON_WEIGHTS = {b",": 1, b"[": 2, b"{": 5, b'"': 1}
-_MAX_RANK = 32
-
-
-def describe(spec: TensorSpec) -> dict[str, Any]:
-    """What the source does not declare is an empty datatype, or one free dimension."""
-    shape = [
-        n if isinstance(n, int) else -1 for n in ((None,) if spec.shape is None else spec.shape)
-    ]
-    return {"name": spec.name, "datatype": DATATYPES.get(spec.dtype, ""), "shape": shape}  # type: ignore[arg-type]
 
 
 def pack(
     fields: Mapping[str, Any], side: str, tensors: Mapping[str, Array], binary: Container[str]
 ) -> tuple[bytes, dict[str, str]]:
     """A message's body and headers. `side` is "inputs" or "outputs"."""
-    blobs = {name: array.tobytes() for name, array in tensors.items() if name in binary}
+    blobs = {name: to_bytes(array) for name, array in tensors.items() if name in binary}
     entries = [_entry(name, array, blobs.get(name)) for name, array in tensors.items()]
     text = json.dumps({**fields, side: entries}).encode()
     if not blobs:
@@ -56,36 +46,21 @@ def pack(
     return b"".join([text, *blobs.values()]), headers
 
 
-def _entry(name: str, array: Array, blob: bytes | None) -> dict[str, Any]:
-    entry = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
-    if blob is None:
-        return {**entry, "data": array.ravel().tolist()}
-    return {**entry, "parameters": {"binary_data_size": len(blob)}}
-
-
 def unpack(
     body: bytes, json_length: str | None, side: str, specs: Mapping[str, TensorSpec]
 ) -> tuple[dict[str, Any], dict[str, Array]]:
     """The message's JSON, and a tensor for each of `specs`."""
-    message, offset = _json_part(body, json_length)
-    role, tensors = side[:-1], {}
-    try:
+    offset = _json_end(body, json_length)
+    message, role = json_object(body[:offset]), side.removesuffix("s")
+    with about("The message"):
         entries = objects(message.get(side, []), side)
-    except InputError as error:
-        raise InputError(f"The message {error}.") from None
+    tensors: dict[str, Array] = {}
     for entry in entries:
         name = entry["name"]
-        if name not in specs or name in tensors:
-            fault = (
-                "is given twice" if name in tensors else f"is unknown; the model has {list(specs)}"
-            )
-            raise InputError(f"The {role} {name[:200]!r} {fault}.")
-        try:
-            tensors[name], offset = _tensor(entry, specs[name], body, offset)
-        except InputError as error:
-            raise InputError(f"The {role} {name!r} {error}.") from None
-    if len(tensors) < len(specs):
-        raise InputError(f"The {role} {next(n for n in specs if n not in tensors)!r} is missing.")
+        spec = spec_for(role, name, specs, tensors)
+        with about(f"The {role} {name!r}"):
+            tensors[name], offset = _tensor(entry, spec, body, offset)
+    require_all(role, specs, tensors)
     if offset != len(body):
         raise InputError(
             f"{len(body) - offset} bytes follow the data of the {side} {list(tensors)}."
@@ -93,9 +68,19 @@ def unpack(
     return message, tensors
 
 
+def json_object(text: bytes) -> dict[str, Any]:
+    try:
+        message = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The body is not valid JSON: {error}") from None
+    if not isinstance(message, dict):
+        raise InputError("The body must be a JSON object.")
+    return message
+
+
 def json_weight(body: bytes, json_length: str | None) -> int:
     """About how many numbers would take as much memory as the message's JSON, once parsed."""
-    end = json_end(body, json_length)
+    end = _json_end(body, json_length)
     return sum(body.count(mark, 0, end) * weight for mark, weight in _JSON_WEIGHTS.items())
 
 
@@ -108,13 +93,21 @@ def objects(given: Any, field: str) -> Sequence[Mapping[str, Any]]:
 
 
 def parameters(holder: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Those that are null count as not given."""
     found = holder.get("parameters") or {}
     if not isinstance(found, dict):
         raise InputError('has "parameters" that are not an object')
-    return found
+    return {key: value for key, value in found.items() if value is not None}
 
 
-def json_end(body: bytes, length: str | None) -> int:
+def _entry(name: str, array: Array, blob: bytes | None) -> dict[str, Any]:
+    entry = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+    if blob is None:
+        return {**entry, "data": array.ravel().tolist()}
+    return {**entry, "parameters": {"binary_data_size": len(blob)}}
+
+
+def _json_end(body: bytes, length: str | None) -> int:
     if length is not None and not (
         length.isdecimal() and len(length) < 20 and int(length) <= len(body)
     ):
@@ -122,68 +115,46 @@ def json_end(body: bytes, length: str | None) -> int:
     return len(body) if length is None else int(length)
 
 
-def _json_part(body: bytes, length: str | None) -> tuple[dict[str, Any], int]:
-    end = json_end(body, length)
-    try:
-        message = json.loads(body[:end])
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"The body is not valid JSON: {error}") from None
-    if not isinstance(message, dict):
-        raise InputError("The body must be a JSON object.")
-    return message, end
-
-
 def _tensor(
     entry: Mapping[str, Any], spec: TensorSpec, body: bytes, offset: int
 ) -> tuple[Array, int]:
-    datatype, shape = entry.get("datatype"), entry.get("shape")
-    element = DTYPES.get(datatype) if isinstance(datatype, str) else None
-    if element is None or (spec.dtype is not None and element != spec.dtype):
-        wanted = describe(spec)["datatype"] or "of a numeric tensor"
-        raise InputError(f"must have the datatype {wanted}; got {reprlib.repr(datatype)}")
-    if (
-        type(shape) is not list
-        or len(shape) > _MAX_RANK
-        or not all(type(n) is int and 0 <= n < 2**31 for n in shape)
-    ):
-        raise InputError("needs a shape that is a list of sizes")
-    if fault := spec.mismatch(tuple(shape)):
-        raise InputError(fault)
-    if math.prod(filter(None, shape)) >= 2**48:
-        raise InputError(f"cannot have the shape {shape}")
-    count, size = math.prod(shape), parameters(entry).get("binary_data_size")
-    if size is None:
-        return _from_json(entry.get("data"), element, count).reshape(shape), offset
-    needed = count * element.itemsize
+    """The tensor, and where the next one's bytes start."""
+    element, shape = checked_type(spec, entry.get("datatype"), entry.get("shape"))
+    check_parameters(settings := parameters(entry))
+    if (size := settings.get("binary_data_size")) is None:
+        return _from_json(_flat(entry.get("data"), shape), element).reshape(shape), offset
+    needed = math.prod(shape) * element.itemsize
     if size != needed or offset + needed > len(body) or "data" in entry:
         raise InputError(
             f"needs {needed} bytes and no other data; binary_data_size is {reprlib.repr(size)}, "
             f"and {len(body) - offset} bytes are left"
         )
-    return _from_bytes(body, offset, element, shape), offset + needed
+    return from_bytes(body, element, shape, offset), offset + needed
 
 
-def _from_bytes(body: bytes, offset: int, element: DType, shape: Sequence[int]) -> Array:
-    array: Array = np.ndarray(shape, element, body, offset)
-    if element == BOOL:
-        return np.asarray(array.view(np.uint8) != 0)
-    return array if array.flags.aligned else array.copy()
-
-
-def _from_json(data: Any, element: DType, count: int) -> Array:
-    """Flat or nested. NumPy alone would turn strings and fractions into whatever was asked for."""
+def _flat(data: Any, shape: Dims) -> list[Any]:
+    """The data is one list of values, or has a level of lists for each axis."""
     if not isinstance(data, list):
         raise InputError('needs a list as "data", or a binary_data_size')
-    kinds = set(map(type, data))
-    while kinds == {list}:
-        data = [item for row in data for item in row]
-        kinds = set(map(type, data))
-    if len(data) != count:
-        raise InputError(f"needs {count} values; got {len(data)}")
+    if data and type(data[0]) is list:
+        data = [data]
+        for size in shape:
+            if not all(type(row) is list and len(row) == size for row in data):
+                raise InputError(f"has data that is not nested as its shape {list(shape)} says")
+            data = [item for row in data for item in row]
+        if data and type(data[0]) is list:
+            raise InputError(f"has data that is nested deeper than its shape {list(shape)}")
+    if len(data) != math.prod(shape):
+        raise InputError(f"needs {math.prod(shape)} values; got {len(data)}")
+    return data
+
+
+def _from_json(values: list[Any], element: DType) -> Array:
+    """NumPy alone would turn strings and fractions into whatever was asked for."""
     try:
-        if kinds <= _JSON_TYPES.get(element.kind, {int, float}):
+        if set(map(type, values)) <= _JSON_TYPES.get(element.kind, {int, float}):
             with np.errstate(over="raise"):
-                given = np.array(data, float if element == BF16 else element)
+                given = np.array(values, float if element == BF16 else element)
                 array = given.astype(element, copy=False)
             # NumPy does not see bfloat16 overflow.
             if array is given or np.array_equal(np.isinf(array), np.isinf(given)):

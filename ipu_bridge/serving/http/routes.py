@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Mapping
 
 import prometheus_client
 from aiohttp import web
 
-from ipu_bridge import __version__
-from ipu_bridge.base.collector import rare_collections
-from ipu_bridge.base.dtypes import Array
-from ipu_bridge.errors import InputError
+from ipu_bridge.serving.coding import LARGE_BYTES
 from ipu_bridge.serving.endpoint import Endpoint
-from ipu_bridge.serving.http import messages
+from ipu_bridge.serving.http import inferring, messages
 from ipu_bridge.serving.http.bodies import read_body
-from ipu_bridge.serving.limits import JSON_VALUE_BYTES, Rejection
+from ipu_bridge.serving.inference import descriptions
+from ipu_bridge.serving.limits import Rejection
 from ipu_bridge.serving.service import VERSION, Service
 
-_LARGE_BYTES = 2**18  # above this, coding a message leaves the event loop
 _SLICE_BYTES = 2**20
-_MAX_ID_LENGTH = 4096
-# One thread, so that only one large message at a time is held as Python objects.
-_CODER = ThreadPoolExecutor(1)
-_T = TypeVar("_T")
 
 
 def routes(service: Service) -> list[web.RouteDef]:
@@ -36,8 +26,10 @@ def routes(service: Service) -> list[web.RouteDef]:
     return [
         *(web.post(f"{model}/infer", handlers.infer) for model in models),
         *(web.get(f"{model}/ready", handlers.model_ready) for model in models),
+        *(web.get(f"{model}/config", handlers.model_config) for model in models),
         *(web.get(model, handlers.model_metadata) for model in models),
         *(web.get(f"/v2/health/{state}", handlers.health) for state in ("live", "ready")),
+        web.post("/v2/repository/index", handlers.repository_index),
         web.get("/v2", handlers.server_metadata),
         web.get("/metrics", handlers.metrics),
     ]
@@ -67,29 +59,23 @@ class _Handlers:
         return web.json_response({"name": endpoint.name, "ready": endpoint.is_ready}, status=status)
 
     async def model_metadata(self, request: web.Request) -> web.Response:
-        endpoint = self._endpoint(request)
-        return web.json_response(
-            {
-                "name": endpoint.name,
-                "versions": [VERSION],
-                "platform": f"ipu_bridge_{endpoint.model.device.kind}",
-                "inputs": list(map(messages.describe, endpoint.inputs.values())),
-                "outputs": list(map(messages.describe, endpoint.outputs.values())),
-                # For our own client: names of dimensions, and ranks that are not known.
-                "ipu_bridge": {
-                    "signature": endpoint.model.signature.to_json(),
-                    "outputs_are_exact": endpoint.outputs_are_exact,
-                    "batch_size": endpoint.batching.batch_size,
-                    "batches_per_step": endpoint.batching.micro_batches,
-                },
-            }
-        )
+        return web.json_response(descriptions.model_metadata(self._endpoint(request)))
+
+    async def model_config(self, request: web.Request) -> web.Response:
+        return web.json_response(descriptions.model_config(self._endpoint(request)))
+
+    async def repository_index(self, request: web.Request) -> web.Response:
+        self._authorize(request)
+        async with read_body(request, self._service) as body:
+            if len(body) > LARGE_BYTES:
+                raise Rejection(413, 'The body is too large; it can only say {"ready": true}.')
+            only_ready = bool(messages.json_object(body or b"{}").get("ready"))
+        endpoints = self._service.endpoints.values()
+        return web.json_response(descriptions.repository_index(endpoints, only_ready))
 
     async def server_metadata(self, request: web.Request) -> web.Response:
         self._authorize(request)
-        return web.json_response(
-            {"name": "ipu_bridge", "version": __version__, "extensions": ["binary_tensor_data"]}
-        )
+        return web.json_response(descriptions.server_metadata())
 
     async def metrics(self, request: web.Request) -> web.Response:
         self._authorize(request)
@@ -108,40 +94,10 @@ class _Handlers:
     async def _answer(
         self, request: web.Request, endpoint: Endpoint
     ) -> tuple[bytes, dict[str, str]]:
-        service, json_length = self._service, request.headers.get(messages.JSON_LENGTH_HEADER)
-        async with read_body(request, service) as body:
-            inputs, is_binary, fields = await _coded(
-                len(body), self._decoded, endpoint, body, json_length
-            )
-            results = await endpoint.infer(inputs, service.answers)
-            wanted = {name: results[name] for name in is_binary}
-            binary = {name for name, flag in is_binary.items() if flag}
-            size = sum(
-                x.nbytes if name in binary else x.size * JSON_VALUE_BYTES
-                for name, x in wanted.items()
-            )
-            service.limits.check_answer(size, f"The outputs {list(wanted)}")
-            with service.answers.holding(sum(x.nbytes for x in results.values())):
-                return await _coded(size, messages.pack, fields, "outputs", wanted, binary)
-
-    def _decoded(
-        self, endpoint: Endpoint, body: bytes, json_length: str | None
-    ) -> tuple[dict[str, Array], dict[str, bool], dict[str, str]]:
-        """The inputs, the outputs wanted, and the answer's other fields."""
-        most = self._service.limits.max_body_bytes // 8  # no dtype makes the tensors any larger
-        if len(body) > _LARGE_BYTES and messages.json_weight(body, json_length) > most:
-            raise Rejection(
-                413,
-                f"The JSON has over {most:,} values and lists. Send the inputs "
-                f"{list(endpoint.inputs)} as binary data.",
-            )
-        message, inputs = messages.unpack(body, json_length, "inputs", endpoint.inputs)
-        fields = {"model_name": endpoint.name, "model_version": VERSION}
-        if (given := message.get("id")) is not None:
-            if not isinstance(given, str) or len(given) > _MAX_ID_LENGTH:
-                raise InputError(f'"id" must be a string of at most {_MAX_ID_LENGTH} characters.')
-            fields["id"] = given
-        return inputs, _wanted(endpoint, message), fields
+        """Apart from the sending, so that a client that does not read holds only its answer."""
+        json_length = request.headers.get(messages.JSON_LENGTH_HEADER)
+        async with read_body(request, self._service) as body:
+            return await inferring.answer(self._service, endpoint, body, json_length)
 
     async def _send_in_slices(
         self, request: web.Request, answer: bytes, headers: Mapping[str, str]
@@ -158,32 +114,3 @@ class _Handlers:
         finally:
             self._service.answers.held -= len(answer)
         return response
-
-
-def _wanted(endpoint: Endpoint, message: Mapping[str, Any]) -> dict[str, bool]:
-    """The outputs asked for, and whether each in binary."""
-    where = "The request"
-    try:
-        binary = bool(messages.parameters(message).get("binary_data_output"))
-        wanted = {}
-        for entry in messages.objects(message.get("outputs") or [], "outputs"):
-            where = f"The output {entry['name'][:200]!r}"
-            settings = messages.parameters(entry)
-            if entry["name"] not in endpoint.outputs:
-                raise InputError(f"is unknown; the model has {list(endpoint.outputs)}")
-            if unknown := [
-                key for key, value in settings.items() if value and key != "binary_data"
-            ]:
-                raise InputError(f"has the parameter {unknown[0][:200]!r}, which is not supported")
-            wanted[entry["name"]] = bool(settings.get("binary_data", binary))
-    except InputError as error:
-        raise InputError(f"{where} {str(error).rstrip('.')}.") from None
-    return wanted or dict.fromkeys(endpoint.outputs, binary)
-
-
-async def _coded(size: int, function: Callable[..., _T], *arguments: Any) -> _T:
-    if size <= _LARGE_BYTES:
-        return function(*arguments)
-    # The collector would walk the lists again and again as they are made.
-    coding = rare_collections()(function)
-    return await asyncio.get_running_loop().run_in_executor(_CODER, coding, *arguments)
