@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ipu_bridge
+from ipu_bridge.dialect.standard import StandardGraph
 from ipu_bridge.runtime.simulator.state import Variables
 from tests.support import assert_close, normal, onnx_runtime, parse
 
@@ -46,3 +47,28 @@ def test_a_cache_is_copied_only_after_another_has_seen_it():
     assert variables.for_writing("cache", given.dtype) is own
     seen = variables.read(["cache"])["cache"]
     assert not np.shares_memory(variables.for_writing("cache", given.dtype), seen)
+
+
+def test_keys_that_a_group_shares_are_neither_repeated_nor_transposed(monkeypatch):
+    """`torch.vmap` leaves a reshape between the transpose and the product."""
+    source = parse(
+        """g (float[2, 6, 4, 8] q, float[2, 1, 2, 1, 5, 8] k, float[2, 1, 2, 1, 5, 8] cache)
+        => (y, next) {
+        next = Add(cache, k)
+        repeated = Expand(next, groups)
+        by_head = Reshape(repeated, heads)
+        swapped = Transpose<perm = [0, 1, 2, 4, 3]>(by_head)
+        keys = Reshape(swapped, rows)
+        y = MatMul(q, keys) }""",
+        groups=np.array([2, 1, 2, 3, 5, 8]),
+        heads=np.array([2, 1, 6, 5, 8]),
+        rows=np.array([2, 6, 8, 5]),
+    )
+    products, real = [], StandardGraph.times_transposed
+    monkeypatch.setattr(
+        StandardGraph, "times_transposed", lambda *given: products.append(given) or real(*given)
+    )
+    q, k = normal(2, 6, 4, 8), normal(2, 1, 2, 1, 5, 8)
+    wanted, _ = onnx_runtime(source, {"q": q, "k": k, "cache": np.zeros_like(k)})
+    assert_close(ipu_bridge.compile(source, state={"cache": "next"})(q, k), wanted)
+    assert products

@@ -105,11 +105,13 @@ class StateTranslation(Translation):
     def _times_groups(self, node: ir.Node, left: str) -> str | None:
         """Matrices that meet repeats of one matrix, as a group's queries do, are stacked."""
         x, right = operands(node)
-        swap = right.producer()
+        if dims(x)[:-2] != dims(right)[:-2]:
+            return None
+        swap = _before_regrouping(right).producer()
         is_transposed = swap is not None and _swaps_last_axes(swap)
         if swap and is_transposed:
             right = operands(swap)[0]
-        if dims(x)[:-2] != dims(right)[:-2] or (source := _before_repeating(right)) is None:
+        if (source := _before_repeating(right)) is None:
             return None
         matrix, shape = dims(right)[-2:], dims(node.outputs[0])
         groups = math.prod(dims(source)) // math.prod(matrix)
@@ -147,6 +149,14 @@ def _swaps_last_axes(node: ir.Node) -> bool:
     last = rank(node.outputs[0]) - 1
     swapped = [*range(last - 1), last, last - 1]
     return node.op_type == "Transpose" and list(attributes(node)["perm"]) == swapped
+
+
+def _before_regrouping(matrices: ir.Value) -> ir.Value:
+    """The same matrices, before any reshape of only the axes that count them."""
+    node = matrices.producer()
+    if node and node.op_type == "Reshape" and dims(operands(node)[0])[-2:] == dims(matrices)[-2:]:
+        return _before_regrouping(operands(node)[0])
+    return matrices
 
 
 def _before_repeating(matrices: ir.Value) -> ir.Value | None:
