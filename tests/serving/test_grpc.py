@@ -309,16 +309,25 @@ def test_a_token_tls_and_batches(tmp_path):
                     call()
 
 
+def until_refused(start):
+    with pytest.raises(grpc.RpcError) as refusal:
+        while True:
+            assert len(list(start("ModelInfer", request("linear", X), None)[0])) == 1
+    return refusal.value.code()
+
+
 def test_stopping_answers_what_was_accepted_and_waits_for_no_idle_client(tmp_path):
-    flags = ["--grpc-port=0", "--body-timeout=3"]
+    flags = ["--grpc-port=0", "--body-timeout=5"]
     with serving(tmp_path, MODELS, *flags) as server, by_hand(server) as start:
         stream = start("ModelStreamInfer", request("linear", X))[0]
         unread = start("ModelInfer", request("wide", np.ones((8, 1), "f4")))[0]
         eventually(lambda: server.metric("ipu_bridge_requests_total") == 2)
         begun = [start("ModelInfer") for _ in range(8)]
-        assert next(start("ServerLive", b"")[0])  # on one connection, calls arrive in order
-        server.process.terminate()
-        eventually(lambda: start("ModelReady", None)[0].code() != Code.INVALID_ARGUMENT)
+        with ThreadPoolExecutor(8) as threads:
+            busy = [threads.submit(until_refused, start) for _ in range(8)]
+            eventually(lambda: server.metric("ipu_bridge_requests_total") > 20)
+            server.process.terminate()
+        assert {thread.result() for thread in busy} == {Code.UNAVAILABLE}
         for _, sending in begun:
             sending.put(request("linear", X))
         for call, _ in begun:

@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2
 from ipu_bridge import InputError
 from ipu_bridge.interface.signature import TensorSpec
 from ipu_bridge.serving.grpc import messages
-from ipu_bridge.serving.grpc.parsing import MAX_FIELDS, parse
+from ipu_bridge.serving.grpc.parsing import SMALL_BYTES, parse
 from ipu_bridge.serving.inference.tensors import DTYPES
 from ipu_bridge.serving.limits import Rejection
 
@@ -68,7 +68,7 @@ def test_contents_that_contradict_their_tensor_are_refused(datatype, contents, r
 
 
 def test_a_message_that_would_swell_is_refused_before_it_is_parsed():
-    count = 4 * MAX_FIELDS
+    count = SMALL_BYTES
     integers = encoded("INT64", [count], {"int64_contents": [300] * count})
     assert read(integers, "INT64", count + 1)["x"].sum() == 300 * count  # the shape has one more
     for data in (
@@ -80,7 +80,7 @@ def test_a_message_that_would_swell_is_refused_before_it_is_parsed():
             read(data, "INT64", count)
 
 
-@settings(max_examples=300, derandomize=True)
+@settings(max_examples=300)
 @given(
     datatype=st.sampled_from(list(DTYPES)),
     shape=st.lists(st.integers(0, 3), max_size=3),
@@ -93,7 +93,7 @@ def test_damaged_bytes_give_what_the_reference_reads_or_our_error(datatype, shap
     for start, removed, added in edits[:3]:
         data[start : start + removed] = added
     if is_large:  # so that its fields are counted
-        data += Request(id="i" * 3 * MAX_FIELDS).SerializeToString()
+        data += Request(id="i" * SMALL_BYTES).SerializeToString()
     with contextlib.suppress(*([InputError, Rejection] if edits else [])):
         x, reference = read(bytes(data), datatype)["x"], Request.FromString(bytes(data))
         assert (x.dtype, x.shape) == (DTYPES[datatype], tuple(reference.inputs[0].shape))

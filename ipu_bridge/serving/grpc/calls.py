@@ -21,6 +21,8 @@ from ipu_bridge.serving.service import Service
 Context: TypeAlias = grpc.aio.ServicerContext[bytes, bytes]
 MAX_STREAMS = 32
 _GLANCE_SECONDS = 0.5
+_LULL_SECONDS, _MAX_LULLS = 0.25, 8
+_STOPPING = "The server is stopping."
 
 
 class Calls:
@@ -30,10 +32,27 @@ class Calls:
         self._answers, self._patience = service.answers, service.limits.body_timeout
         self._slow_reads, self.streams = Allowance(BODIES_IN_MEMORY), Allowance(MAX_STREAMS)
         self._working, self._last_work = 0, time.monotonic()
+        self._arrivals, self._is_admitting = 0, True
         self._stopping_since: float | None = None
 
-    def begin_stopping(self) -> None:
+    def admit(self) -> None:
+        self._arrivals += 1
+        if not self._is_admitting:
+            raise Rejection(503, _STOPPING)
+
+    async def stop_admitting(self) -> None:
+        """Take the calls that are on their way, and then refuse new ones until there is a lull.
+
+        When gRPC stops, it cancels the calls that it has received but not yet given to us, and
+        clients do not try a cancelled call again.
+        """
         self._stopping_since = self._last_work = time.monotonic()
+        for _ in range(_MAX_LULLS):
+            before = self._arrivals
+            await asyncio.sleep(_LULL_SECONDS)
+            self._is_admitting = False
+            if self._arrivals == before:
+                break
 
     @property
     def only_wait_for_clients(self) -> bool:
@@ -69,13 +88,12 @@ class Calls:
 
         A server that is stopping goes on with a stream until it pauses, or patience runs out.
         """
-        stopping = Rejection(503, "The server is stopping.")
         if self._stopping_since and time.monotonic() - self._stopping_since > self._patience:
-            raise stopping
+            raise Rejection(503, _STOPPING)
         with _reading(context) as read:
             while not await _arrives(read):
                 if self._stopping_since and not await _arrives(read):
-                    raise stopping
+                    raise Rejection(503, _STOPPING)
         return message if isinstance(message := read.result(), bytes) else None
 
     async def write(self, context: Context, answer: bytes) -> None:

@@ -44,7 +44,7 @@ class GrpcListener:
         return f"{self._host}:{port}"
 
     async def stop(self) -> None:
-        self._calls.begin_stopping()
+        await self._calls.stop_admitting()
         graceful = asyncio.create_task(self._server.stop(STOP_SECONDS))
         while not graceful.done() and not self._calls.only_wait_for_clients:
             await asyncio.wait([graceful], timeout=_WATCH_SECONDS)

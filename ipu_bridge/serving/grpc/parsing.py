@@ -17,7 +17,8 @@ from ipu_bridge.errors import InputError
 from ipu_bridge.serving.grpc.schema import CLASSES
 from ipu_bridge.serving.limits import Rejection
 
-MAX_FIELDS = 2**14
+MAX_FIELDS = 4096
+SMALL_BYTES = 2**15  # too few to swell to much
 _VARINT, _DELIMITED = 0, 2  # wire types
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 _INTEGERS = (
@@ -32,7 +33,7 @@ def parse(kind: str, data: bytes, max_integers: int | None = None) -> Any:
     """`kind` names the message's class. Without `max_integers`, nothing is counted."""
     message_class = CLASSES[kind]
     try:
-        if max_integers is not None and len(data) > 2 * MAX_FIELDS:
+        if max_integers is not None and len(data) > SMALL_BYTES:
             _check_counts(message_class.DESCRIPTOR, data, max_integers)
         return message_class.FromString(data)
     except (DecodeError, UnicodeError):
@@ -68,6 +69,8 @@ def _fields(data: memoryview) -> Iterator[tuple[int, memoryview]]:
     while data:
         tag, data = _varint(data)
         number, wire_type = divmod(tag, 8)
+        if not number:
+            raise DecodeError("fields are numbered from 1")
         length = 0
         if wire_type == _DELIMITED:
             length, data = _varint(data)

@@ -49,13 +49,16 @@ def handler(service: Service, calls: Calls) -> grpc.GenericRpcHandler:
         **{name: functools.partial(methods.reply, name, how) for name, how in questions.items()},
     }
     return grpc.method_handlers_generic_handler(
-        SERVICE, {name: _refusing(method) for name, method in by_name.items()}
+        SERVICE, {name: _refusing(calls, method) for name, method in by_name.items()}
     )
 
 
-def _refusing(method: Callable[[Context], Awaitable[None]]) -> grpc.RpcMethodHandler[bytes, bytes]:
+def _refusing(
+    calls: Calls, method: Callable[[Context], Awaitable[None]]
+) -> grpc.RpcMethodHandler[bytes, bytes]:
     async def handle(_: object, context: Context) -> None:
         try:
+            calls.admit()
             await method(context)
             return
         except Error as error:
@@ -139,7 +142,7 @@ class _Methods:
         """Fill in a ModelInferResponse."""
         service = self._service
         with self._calls.working(), service.bodies.holding(len(data)):
-            request = self._parsed("ModelInferRequest", data)
+            request = await coded(len(data), self._parsed, "ModelInferRequest", data)
             response.id = checked_id(request.id)
             endpoint = self._endpoint(request.model_name, request.model_version)
             response.model_name, response.model_version = endpoint.name, VERSION

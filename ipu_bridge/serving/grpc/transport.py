@@ -59,7 +59,7 @@ class GrpcTransport:
         return messages.read_tensors(self._call("ModelInfer", request), "output", expected)
 
     def after_fork(self) -> None:
-        """gRPC's threads are not in the child, where a call could wait for ever."""
+        """gRPC does not promise to work after a fork, so a call could wait for ever."""
         self._channel = None
 
     def close(self) -> None:
@@ -93,8 +93,8 @@ class GrpcTransport:
     def _send(self, method: str, data: bytes) -> bytes:
         if (channel := self._channel) is None:
             raise RemoteError(
-                "gRPC cannot be used in a forked child of a process that has used it. Start the "
-                'child with "spawn", or connect over HTTP.'
+                "A model connected over gRPC cannot be used after a fork. Start the child with "
+                '"spawn" and connect there, or connect over HTTP.'
             )
         try:
             call: Any = channel.unary_unary(f"/{SERVICE}/{method}")
