@@ -1,4 +1,9 @@
-"""Run PaddlePaddle and ONNX models on Graphcore IPUs, or on a simulator."""
+"""Run, train and serve ONNX, Paddle and PyTorch models on Graphcore IPUs or a simulator.
+
+`compile` makes a model to call, `Generator` generates text, `Trainer` trains, `plan` estimates
+memory and speed, and `connect` calls a server. `ipu_bridge.compat` runs programs written for ONNX
+Runtime, Paddle Inference or PopTorch.
+"""
 
 from __future__ import annotations
 

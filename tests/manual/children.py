@@ -1,5 +1,6 @@
 """What runs in the forks of the warm interpreter: a page's Python blocks, or one command."""
 
+import gc
 import os
 import runpy
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 
 def _enter(folder, environment, log):
+    gc.freeze()  # a collection would visit, and so copy, all that the warm interpreter imported
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

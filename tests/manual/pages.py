@@ -29,3 +29,13 @@ def blocks(text):
         if language in ("python", "sh"):
             found.append(Block(language, textwrap.dedent(match["code"]), line, match["mark"]))
     return found
+
+
+def links(text):
+    """The targets of the links that stay inside the repository."""
+    return re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", _BLOCK.sub("", text)))
+
+
+def anchors(text):
+    headings = re.findall(r"^#+ (.*)", _BLOCK.sub("", text), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}

@@ -6,24 +6,31 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.manual.pages import DOWNLOAD, NOT_RUN, blocks
+from tests.manual import stand_ins
+from tests.manual.pages import DOWNLOAD, anchors, blocks, links
 from tests.manual.reader import FORKS, ROOT, Reader
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-# Each program's arguments and a pattern for what it prints, or the mark that a page would give it.
+# Each program's arguments, and a pattern for what it prints.
 PROGRAMS = {
     "classify_digits.py": ("", r"(fp(32|16) on the \w+: 9[5-9]\.\d% of 360 digits right\n){2}"),
-    "detect_objects.py": (NOT_RUN, "needs a model of PaddleDetection"),
-    "finetune_minilm.py": (DOWNLOAD, r"100"),
-    "make_digits_model.py": ("made.onnx", ""),
-    "read_text.py": (NOT_RUN, "needs a model of PP-OCR"),
-    "stock_popart.py": (NOT_RUN, "needs the Poplar SDK"),
+    "detect_objects.py": ("detector.onnx picture.png boxes.png", r"3: 0\.75 \[8, 4, 48, 24\]\n$"),
+    "read_text.py": ("recogniser.onnx characters.txt picture.png", r"\naab\n$"),
     "train_digits.py": ("", r"Test accuracy: 9\d\.\d%"),
+}
+DOWNLOADING_PROGRAMS = {
+    "finetune_minilm.py": ("", r"Test accuracy: (9\d|100)\.\d%"),
+    "generate_text.py": ("", r"(?s)Paris.*> Name three planets"),
+}
+OTHER_PROGRAMS = {
+    "make_digits_model.py": "makes the model of every page",
+    "stock_popart.py": "needs the Poplar SDK",
 }
 # What the warm interpreter imports, if the code to be run has the word.
 SLOW_IMPORTS = {
     "": ["ipu_bridge.api.compiling", "ipu_bridge.cli", "sklearn.neural_network"],
     "torch": ["torch._dynamo", "torch.onnx._internal.exporter._core"],
+    "transformers": ["transformers.modeling_utils"],
     "paddle": ["paddle"],
 }
 
@@ -80,21 +87,35 @@ def test_page(page, downloads, folder):
 
 @pytest.mark.parametrize(
     "program",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] if arguments == DOWNLOAD else [])
-        for name, (arguments, _) in PROGRAMS.items()
-        if arguments != NOT_RUN
-    ],
+    [*PROGRAMS, *(pytest.param(name, marks=pytest.mark.slow) for name in DOWNLOADING_PROGRAMS)],
 )
 def test_program(program, folder):
-    arguments, expected = PROGRAMS[program]
-    with Reader(folder, downloads=arguments == DOWNLOAD) as reader:
-        reader.shell(f"python examples/{program} {arguments.removeprefix(DOWNLOAD)}")
+    arguments, expected = (PROGRAMS | DOWNLOADING_PROGRAMS)[program]
+    stand_ins.write(folder)
+    with Reader(folder, downloads=program in DOWNLOADING_PROGRAMS) as reader:
+        reader.shell(f"python examples/{program} {arguments}")
     assert re.search(expected, reader.log.read_text())
 
 
 def test_every_program_is_listed():
-    assert {path.name for path in ROOT.glob("examples/*.py")} == set(PROGRAMS)
+    listed = PROGRAMS | DOWNLOADING_PROGRAMS | OTHER_PROGRAMS
+    assert {path.name for path in ROOT.glob("examples/*.py")} == set(listed)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\(docs/(\w+\.md)\)", PAGES["README.md"].read_text())
+    assert {*listed, "README.md"} == set(PAGES)
+
+
+def test_links_lead_to_files_and_headings():
+    broken = []
+    for page in PAGES.values():
+        for link in links(page.read_text()):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target.read_text())):
+                broken.append(f"{page.name}: {link}")
+    assert not broken
 
 
 @pytest.mark.parametrize(
