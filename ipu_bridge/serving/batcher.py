@@ -31,7 +31,6 @@ class _Job(NamedTuple):
     rows: int
     kind: object  # jobs of one kind can be joined
     deadline: float
-    is_abandoned: Callable[[], bool]
     answer: asyncio.Future[Tensors | _Refusal]
 
 
@@ -56,7 +55,7 @@ class Batcher:
         self._arrived = asyncio.Event()
         self._is_crowded = False
 
-    async def submit(self, inputs: Tensors, is_abandoned: Callable[[], bool] = bool) -> Tensors:
+    async def submit(self, inputs: Tensors) -> Tensors:
         skip = bool(self._step_rows)
         kind = tuple([x.shape[skip:] for x in inputs.values()])
         if len(self.waiting) >= self._limits.max_queue:
@@ -68,7 +67,7 @@ class Batcher:
         loop = asyncio.get_running_loop()
         rows = len(next(iter(inputs.values()))) if skip else 1
         deadline = loop.time() + self._limits.max_wait_ms / 1e3
-        job = _Job(inputs, rows, kind, deadline, is_abandoned, loop.create_future())
+        job = _Job(inputs, rows, kind, deadline, loop.create_future())
         self.waiting.append(job)
         self._arrived.set()
         if self._worker is None or self._worker.done():
@@ -150,7 +149,5 @@ class Batcher:
 
 
 def _is_awaited(job: _Job) -> bool:
-    """If not, the job is ended here."""
-    if not job.answer.done() and job.is_abandoned():
-        job.answer.set_result(_Refusal(499, "The client went away."))
+    """When a client goes, its handler is cancelled, and the answer with it."""
     return not job.answer.done()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from ipu_bridge.api.model import Model
 from ipu_bridge.base.dtypes import Array
@@ -67,9 +67,7 @@ class Endpoint:
     def close(self) -> None:
         self.model.close()
 
-    async def infer(
-        self, inputs: Tensors, answers: Allowance, is_abandoned: Callable[[], bool] = bool
-    ) -> Tensors:
+    async def infer(self, inputs: Tensors, answers: Allowance) -> Tensors:
         """All the outputs. Each input must be there, and agree with its entry in `self.inputs`."""
         inputs = self._checked(inputs)
         step_rows = self.batching.step_rows
@@ -82,12 +80,12 @@ class Endpoint:
                 self._budget.check(shapes)
             if rows > step_rows > 0:  # one row shows how large the answer would be
                 first = {name: x[:1] for name, x in inputs.items()}
-                answer = await self._batcher.submit(first, is_abandoned)
+                answer = await self._batcher.submit(first)
                 self._row_bytes[row_shapes] = _bytes(answer)
         expected = rows * self._row_bytes.get(row_shapes, 0)
         self._limits.check_answer(expected, f"The outputs for the inputs {list(inputs)}")
         with answers.holding(expected):
-            results = await self._batcher.submit(inputs, is_abandoned)
+            results = await self._batcher.submit(inputs)
         if not expected:
             self._row_bytes[row_shapes] = _bytes(results) // rows
         return results
