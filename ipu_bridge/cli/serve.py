@@ -122,6 +122,8 @@ def _grpc_listener(host: str, port: int | None) -> Callable[[Service, Tls | None
     """What makes the listener. A missing extra or a busy port shows before the models compile."""
     if port is None:
         return None
+    # gRPC would log each failed TLS handshake, so a client could fill a disk.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     try:
         from ipu_bridge.serving.grpc.listener import GrpcListener
         from ipu_bridge.serving.http.listener import bound_socket

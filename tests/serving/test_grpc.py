@@ -307,6 +307,9 @@ def test_a_token_tls_and_batches(tmp_path):
             for call in (client.get_model_repository_index, lambda: client.infer("m", given(x=x))):
                 with pytest.raises(InferenceServerException, match="UNAUTHENTICATED"):
                     call()
+        with pytest.raises(ipu_bridge.RemoteError):
+            ipu_bridge.connect(f"grpc://{server.grpc}", "m")
+    assert "Handshake" not in (tmp_path / "log").read_text()
 
 
 def until_refused(start):
