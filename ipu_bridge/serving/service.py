@@ -60,6 +60,8 @@ class Service:
             raise Rejection(401, "The request needs the server's bearer token.")
 
     def endpoint(self, name: str, version: str = VERSION) -> Endpoint:
+        if name in self.generators:
+            raise Rejection(404, f"{name!r} is a generator. Call it by OpenAI's API, under /v1.")
         if name not in self.endpoints or version != VERSION:
             raise Rejection(
                 404,

@@ -109,6 +109,14 @@ def test_generators_are_listed_beside_tensor_models(server, client):
     assert json.loads(body)["outputs"][0]["data"] == [-1, 2]
 
 
+def test_a_call_by_the_wrong_api_is_told_the_right_one(server, client):
+    with pytest.raises(openai.NotFoundError) as refusal:
+        client.responses.create(model="tiny", input="hello")
+    assert "POST to /v1/chat/completions" in refusal.value.body["message"]
+    status, body = send(server, "/v2/models/tiny")
+    assert status == 404 and "OpenAI's API" in body
+
+
 def test_the_api_key_is_the_servers_token(server):
     with client_of(server, "wrong") as stranger:
         for call in (stranger.models.list, lambda: chat(stranger)):

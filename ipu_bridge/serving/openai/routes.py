@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from aiohttp import web
 
-from ipu_bridge.errors import Error
+from ipu_bridge.errors import Error, InputError
 from ipu_bridge.generation.completions import MOST_CHARACTERS_PER_TOKEN, Piece
 from ipu_bridge.serving.http.bodies import read_body
 from ipu_bridge.serving.limits import Rejection
@@ -47,7 +47,17 @@ def routes(service: Service) -> list[web.RouteDef]:
         web.get("/v1/models/{name:.+}", guarded(_model)),
         web.post("/v1/completions", guarded(functools.partial(_complete, is_chat=False))),
         web.post("/v1/chat/completions", guarded(functools.partial(_complete, is_chat=True))),
+        web.route("*", "/v1/{other:.*}", guarded(_unsupported)),
     ]
+
+
+async def _unsupported(_: Service, request: web.Request) -> web.StreamResponse:
+    """OpenAI's clients show a refusal's text only if it has their shape."""
+    message = (
+        f"{request.method} {request.path[:200]} is not served. "
+        "POST to /v1/chat/completions or /v1/completions."
+    )
+    return web.json_response(answers.failure(InputError(message)), status=404)
 
 
 async def _models(service: Service, _: web.Request) -> web.StreamResponse:
