@@ -6,6 +6,7 @@ import http.client
 import json
 import signal
 import socket
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -16,7 +17,8 @@ import pytest
 import ipu_bridge
 from ipu_bridge.serving.batcher import Batcher
 from ipu_bridge.serving.http import messages
-from ipu_bridge.serving.limits import Limits, Rejection
+from ipu_bridge.serving.limits import Limits
+from ipu_bridge.serving.service import status_of
 from tests.serving.running import serving
 from tests.support import parse
 
@@ -151,21 +153,26 @@ def test_stopping_answers_a_begun_head_and_gives_up_on_a_client_that_does_not_re
 
 
 def test_abandoned_requests_are_not_run_and_leave_the_queue():
-    ran = []
+    ran, started, released = [], threading.Event(), threading.Event()
 
     def run(inputs):
+        started.set()
+        assert released.wait(60)
         ran.append(int(inputs["x"]))
         return inputs
 
     async def scenario():
-        batcher = Batcher(run, dict, 0, Limits(max_queue=2), lambda _: None)
-        gone = [True, False, True, False, False]
-        jobs = (batcher.submit({"x": np.array(i)}, flag.__bool__) for i, flag in enumerate(gone))
-        outcomes = await asyncio.gather(*jobs, return_exceptions=True)
-        outcomes += await asyncio.gather(
-            batcher.submit({"x": np.array(5)}, lambda: True), return_exceptions=True
-        )
-        return [o.status if isinstance(o, Rejection) else 200 for o in outcomes]
+        batcher, tasks = Batcher(run, dict, 0, Limits(max_queue=2), lambda _: None), []
+        for number in range(6):
+            tasks.append(asyncio.create_task(batcher.submit({"x": np.array(number)})))
+            await asyncio.sleep(0)
+            await asyncio.to_thread(started.wait, 60)  # the first runs, and the others wait
+            if number in (1, 3):
+                tasks[number].cancel()
+        tasks[2].cancel()  # this one is still in the queue when its turn comes
+        released.set()
+        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+        return [status_of(x) if isinstance(x, BaseException) else 200 for x in outcomes]
 
-    assert asyncio.run(scenario()) == [499, 200, 499, 200, 429, 499]
-    assert ran == [1, 3]
+    assert asyncio.run(scenario()) == [200, 499, 499, 499, 200, 429]
+    assert ran == [0, 4]
