@@ -190,6 +190,17 @@ def test_a_64_bit_integer_that_wraps(
     assert "'wide' wrapped around" in message
 
 
+def test_an_infinity_that_is_cast_and_discarded_is_no_wrapping(warnings):
+    source = parse(
+        """g (float[2] x) => (y) {
+        l = Log(x) c = Cast<to = 7>(l) far = Greater(x, one) y = Where(far, c, zero) }""",
+        one=1.0,
+        zero=0,
+    )
+    assert_matches(source, {"x": np.float32([0, 100])})
+    assert not warnings()
+
+
 def test_a_transposed_integer_product_can_be_watched(warnings):
     source = parse(
         """g (int64[2,3,4] x) => (y) {

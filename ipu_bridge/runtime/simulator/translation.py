@@ -167,7 +167,8 @@ class Translation:
         names = [self._name(x) if isinstance(x, ir.Value) else out.constant(x) for x in given]
         inputs = [out.cast(name, F64) if role(i) == DATA else name for i, name in enumerate(names)]
         if operation.op_type == "Cast":
-            return inputs[0]
+            # No width has an integer for infinity. T5 casts the logarithm of 0, and discards it.
+            return out.op("Where", out.op("IsInf", inputs[0]), out.constant(0, F64), inputs[0])
         if operation.op_type in MATRIX_PRODUCTS:
             # This rewrite crashes the process on a shared Transpose before the Cast.
             out.unwanted_rewrites.append("MatmulTransposeFusion")
