@@ -1,4 +1,4 @@
-"""A served text model under load, against the same model in process. The target is 95%.
+"""A served text model under load, against the same model in process.
 
     python benchmarks/serving.py FOLDER NAME
 
