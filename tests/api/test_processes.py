@@ -117,10 +117,10 @@ def test_a_child_is_refused_its_parents_ipus(machine):
 
 def test_a_remote_model_connects_anew_in_a_child_and_is_not_pickled(tmp_path):
     with serving(tmp_path, {"m": MODEL}) as server, ipu_bridge.connect(server.url, "m") as remote:
-        parents = remote._pool
+        parents = remote._transport._pool
 
         def call():
-            assert remote._pool is not parents
+            assert remote._transport._pool is not parents
             assert_close(remote(X), X @ W)
 
         in_child(call)
