@@ -94,18 +94,27 @@ def load(
 
     Each of `popart_options` and `engine_options` overrides the one of its name in the file.
     """
-    given = Options(
-        popart_options={} if popart_options is None else popart_options,
-        engine_options={} if engine_options is None else engine_options,
-    )
+    given = loading_options(popart_options, engine_options)
     chosen = devices.choose(device, timeout, cache_dir)
     model = Model(loaded_with(path, given), chosen)
     chosen.announce()
     return model
 
 
+def loading_options(
+    popart_options: Mapping[str, Any] | None, engine_options: Mapping[str, Any] | None
+) -> Options:
+    return Options(
+        popart_options={} if popart_options is None else popart_options,
+        engine_options={} if engine_options is None else engine_options,
+    )
+
+
 def loaded_with(path: StrPath, given: Options) -> Executable:
-    executable = archive.load(model_path(as_path(path), [".ipub"]))
+    return with_overrides(archive.load(model_path(as_path(path), [".ipub"])), given)
+
+
+def with_overrides(executable: Executable, given: Options) -> Executable:
     return replace(executable, options=overridden(executable.options, vars(given)))
 
 

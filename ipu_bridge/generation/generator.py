@@ -13,11 +13,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ipu_bridge.api.compiling import loading_options, with_overrides
 from ipu_bridge.base.checks import count, one_of, whole
 from ipu_bridge.base.dtypes import Array
 from ipu_bridge.base.files import StrPath
-from ipu_bridge.base.options import DEFAULT_TIMEOUT, Options, options_for, with_option_keywords
-from ipu_bridge.base.popart_options import overridden
+from ipu_bridge.base.options import DEFAULT_TIMEOUT, options_for, with_option_keywords
 from ipu_bridge.base.tensors import from_numpy_like
 from ipu_bridge.errors import InputError, NotCopyable, OptionError, reporting_host_faults
 from ipu_bridge.generation import archive
@@ -105,14 +105,10 @@ class Generator:
         engine_options: Mapping[str, Any] | None = None,
     ) -> Generator:
         """Open a file that `save` wrote, without torch. The arguments are `ipu_bridge.load`'s."""
-        given = Options(
-            popart_options={} if popart_options is None else popart_options,
-            engine_options={} if engine_options is None else engine_options,
-        )
+        given = loading_options(popart_options, engine_options)
         chosen = devices.choose(device, timeout, cache_dir)
         compiled = archive.load(path)
-        options = overridden(compiled.executable.options, vars(given))
-        executable = replace(compiled.executable, options=options)
+        executable = with_overrides(compiled.executable, given)
         return cls._from_compiled(replace(compiled, executable=executable), chosen)
 
     @classmethod

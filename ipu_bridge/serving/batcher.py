@@ -60,10 +60,7 @@ class Batcher:
         kind = tuple([x.shape[skip:] for x in inputs.values()])
         if len(self.waiting) >= self._limits.max_queue:
             self.waiting = deque(filter(_is_awaited, self.waiting))
-        if len(self.waiting) >= self._limits.max_queue:
-            raise Rejection(
-                429, f"The model's queue of {self._limits.max_queue} is full. Try again."
-            )
+        self._limits.check_queue(len(self.waiting))
         loop = asyncio.get_running_loop()
         rows = len(next(iter(inputs.values()))) if skip else 1
         deadline = loop.time() + self._limits.max_wait_ms / 1e3

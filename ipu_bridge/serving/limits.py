@@ -45,6 +45,10 @@ class Limits:
         number("max_wait_ms", self.max_wait_ms, 0, 60_000)
         number("body_timeout", self.body_timeout, 0.001, 3600)
 
+    def check_queue(self, waiting: int) -> None:
+        if waiting >= self.max_queue:
+            raise Rejection(429, f"The model's queue of {self.max_queue} is full. Try again.")
+
     def check_answer(self, size: int, subject: str) -> None:
         if size > self.max_answer_bytes:
             raise Rejection(

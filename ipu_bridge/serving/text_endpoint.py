@@ -12,7 +12,7 @@ from ipu_bridge.errors import OptionError
 from ipu_bridge.generation.completions import Piece, Prepared, TextRequest, prepare
 from ipu_bridge.generation.generator import Generator
 from ipu_bridge.generation.scheduler import Job, Scheduler
-from ipu_bridge.serving.limits import Limits, Rejection
+from ipu_bridge.serving.limits import Limits
 from ipu_bridge.serving.metrics import Metrics
 
 
@@ -85,10 +85,7 @@ class TextEndpoint:
             self._scheduler.withdraw(job)
 
     async def _prepared(self, request: TextRequest) -> Prepared:
-        if self._queued() >= self._limits.max_queue:
-            raise Rejection(
-                429, f"The model's queue of {self._limits.max_queue} is full. Try again."
-            )
+        self._limits.check_queue(self._queued())
         self._preparing += 1
         try:
             return await asyncio.get_running_loop().run_in_executor(
